@@ -1,0 +1,58 @@
+"""Data-parallel training for MXNet Gluon, on Horovod or the kvstore.
+
+The names in `__all__` are the whole public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hvdgluon.data.loader import DataLoader
+    from hvdgluon.data.metrics import reduce_metric
+    from hvdgluon.data.sampler import SplitSampler
+    from hvdgluon.job import Job, init
+    from hvdgluon.launch.spawn import spawn
+    from hvdgluon.state.broadcast import broadcast_optimizer_state, broadcast_parameters
+    from hvdgluon.trainers.conventions import HorovodTrainer, KVStoreTrainer
+    from hvdgluon.trainers.trainer import Trainer
+
+__all__ = [
+    "DataLoader",
+    "HorovodTrainer",
+    "Job",
+    "KVStoreTrainer",
+    "SplitSampler",
+    "Trainer",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "init",
+    "reduce_metric",
+    "spawn",
+]
+
+# Loaded on first use: importing MXNet takes over a second, and the launcher does not need it.
+_HOMES = {
+    "DataLoader": "data.loader",
+    "HorovodTrainer": "trainers.conventions",
+    "Job": "job",
+    "KVStoreTrainer": "trainers.conventions",
+    "SplitSampler": "data.sampler",
+    "Trainer": "trainers.trainer",
+    "broadcast_optimizer_state": "state.broadcast",
+    "broadcast_parameters": "state.broadcast",
+    "init": "job",
+    "reduce_metric": "data.metrics",
+    "spawn": "launch.spawn",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hvdgluon' has no attribute {name!r}")
+    value = getattr(import_module(f"hvdgluon.{_HOMES[name]}"), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Transport: each engine fills the one contract in `base`."""

@@ -1,0 +1,1 @@
+"""Sampling, loading, metrics and the named data sets."""

@@ -1,0 +1,13 @@
+"""The errors that hvdgluon raises on purpose. The command line shows them without a traceback."""
+
+
+class HvdgluonError(Exception):
+    """A failure whose message names the cause and the cure."""
+
+
+class UsageError(HvdgluonError, ValueError):
+    """An argument, a file or a combination of settings cannot be right."""
+
+
+class JobError(HvdgluonError, RuntimeError):
+    """The job cannot go on: its ranks disagree, or one of its processes failed."""

@@ -1,0 +1,1 @@
+"""Every use of a private MXNet attribute, each with its reason."""

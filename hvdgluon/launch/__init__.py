@@ -1,0 +1,1 @@
+"""Starting and supervising jobs. Nothing here imports MXNet."""

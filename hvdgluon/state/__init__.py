@@ -1,0 +1,1 @@
+"""Weights and optimizer state: copying them between ranks and to files."""

@@ -1,0 +1,1 @@
+"""A parameter-server runtime on the ps-lite inside MXNet."""
