@@ -1,0 +1,42 @@
+# A version or a path, for a new .venv: make setup PYTHON=3.12
+PYTHON ?= >=3.10,<3.13
+
+UV := python3 hvdgluon/install/bootstrap_uv.py
+IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
+
+# GluonCV asks for opencv-python, which needs libGL. The headless build is the same `cv2` without.
+WITHOUT_DESKTOP_OPENCV := --override <(echo "opencv-python; sys_platform == 'never'")
+SHELL := bash
+
+.PHONY: setup compare test lint constraints
+
+setup: .venv/.ready
+
+compare: setup
+	$(IN_VENV) hvdgluon compare $(ARGS)
+
+test: setup
+	$(IN_VENV) pytest $(ARGS)
+
+lint: .venv/.packages
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# Keeps the pins that still fit pyproject.toml. ARGS=--upgrade moves them all.
+constraints:
+	$(UV) pip compile --quiet --universal --python-version 3.10 --no-header --no-annotate \
+		--extra dev pyproject.toml <(echo opencv-python-headless) $(WITHOUT_DESKTOP_OPENCV) \
+		--no-emit-package opencv-python --output-file constraints.txt $(ARGS)
+
+.venv/pyvenv.cfg:
+	$(UV) venv --python '$(PYTHON)' .venv
+
+.venv/.packages: .venv/pyvenv.cfg pyproject.toml constraints.txt
+	$(UV) pip install --python .venv --constraint constraints.txt $(WITHOUT_DESKTOP_OPENCV) \
+		--editable '.[dev]' opencv-python-headless
+	@touch $@
+
+.venv/.ready: .venv/.packages hvdgluon/install/numpy_aliases.py
+	.venv/bin/hvdgluon setup
+	@touch $@

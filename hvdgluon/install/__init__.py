@@ -1,0 +1,1 @@
+"""What `hvdgluon setup` does to an environment. MXNet is imported only in subprocesses."""
