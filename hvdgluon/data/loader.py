@@ -1,0 +1,239 @@
+"""`DataLoader`: Gluon's loader, with every global batch split over the ranks."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from numbers import Real
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon.data import BatchSampler
+from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
+
+from hvdgluon.data.batching import derive_seed, rank_batches, whole_number
+from hvdgluon.data.order import GlobalOrder
+from hvdgluon.data.prefetch import Prefetcher
+from hvdgluon.data.workers import NoWorkers, ProcessWorkers, Task, ThreadWorkers, Workers
+from hvdgluon.errors import UsageError
+from hvdgluon.internals.loader import batch_sampler_arguments
+from hvdgluon.job import current_job
+
+_STATE_FORMAT = 1
+_LONGEST_WAIT = 2e6  # Seconds. More overflows the milliseconds of poll(2).
+
+
+@dataclass(eq=False)
+class _Loop:
+    position: int
+    batches: int = 0
+
+
+class DataLoader:
+    """Takes `gluon.data.DataLoader`'s arguments, and yields this rank's part of each global batch.
+
+    `batch_size` is per rank; `global_batch_size` instead fixes the total at any job size. The
+    global order depends on `seed` and `epoch` alone. `sampler` and `batch_sampler` describe the
+    global order and the global batches. `shard=False` gives this rank everything. The loader never
+    communicates, so a rank may use it alone.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        shuffle: bool = False,
+        sampler: Any = None,
+        last_batch: str | None = None,
+        batch_sampler: Any = None,
+        batchify_fn: Callable[[list[Any]], Any] | None = None,
+        num_workers: int = 0,
+        pin_memory: bool = False,
+        pin_device_id: int | None = None,
+        prefetch: int | None = None,
+        thread_pool: bool = False,
+        timeout: float = 120,
+        auto_reload: bool = False,
+        *,
+        seed: int = 0,
+        global_batch_size: int | None = None,
+        shard: bool = True,
+    ) -> None:
+        if not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
+            raise UsageError(
+                f"The data set needs __getitem__ and __len__, and {type(dataset).__name__} lacks "
+                "one. Wrap arrays in gluon.data.ArrayDataset."
+            )
+        job = current_job()
+        self._job_rank = job.rank
+        self._rank, self._size = (job.rank, job.size) if shard else (0, 1)
+        self._seed = whole_number("seed", seed)
+
+        if batch_sampler is not None:
+            others = (batch_size, global_batch_size, sampler, last_batch)
+            if shuffle or any(other is not None for other in others):
+                raise UsageError(
+                    "batch_sampler decides the batches alone. Leave out batch_size, "
+                    "global_batch_size, shuffle, sampler and last_batch."
+                )
+            sampler = batch_sampler
+            if type(batch_sampler) is BatchSampler:
+                sampler, global_batch_size, last_batch = batch_sampler_arguments(batch_sampler)
+        elif shuffle and sampler is not None:
+            raise UsageError("sampler decides the order alone. Leave out shuffle.")
+        if last_batch not in (None, "keep", "discard", "rollover"):
+            raise UsageError(
+                f"last_batch must be 'keep', 'discard' or 'rollover', not {last_batch!r}."
+            )
+        if batch_sampler is None or global_batch_size is not None:
+            global_batch_size = _global_batch(batch_size, global_batch_size, self._size)
+        self._order = GlobalOrder(
+            len(dataset), global_batch_size, last_batch or "keep", shuffle, sampler, self._seed
+        )
+        if self._size > 1:
+            self._order.require_same_on_all_ranks()
+
+        device_id = job.local_rank if pin_device_id is None else pin_device_id
+        device_id = whole_number("pin_device_id", device_id, 0)
+        self._pinned = mx.cpu_pinned(device_id) if pin_memory else None
+        num_workers = max(0, whole_number("num_workers", num_workers))
+        prefetch = 2 * num_workers if prefetch is None else whole_number("prefetch", prefetch)
+        self._prefetch = max(0, prefetch)
+        self._workers = _start_workers(dataset, batchify_fn, num_workers, thread_pool, timeout)
+        self._auto_reload = auto_reload
+        self._preloaded: Prefetcher | None = None
+        self._move_to(epoch=0, start=0)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next loop runs. It advances when a loop exhausts the loader."""
+        return self._epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Go to the start of `epoch`. Naming the current epoch keeps a restored position."""
+        epoch = whole_number("epoch", epoch, 0)
+        if epoch != self._epoch:
+            self._move_to(epoch, start=0)
+
+    def __len__(self) -> int:
+        """The number of batches that the next loop yields on this rank."""
+        return len(self._batches())
+
+    def __iter__(self) -> Iterator[Any]:
+        loops, loop = self._loops, _Loop(self._start)
+        batches, self._preloaded = self._preloaded or self._start_loading(), None
+        try:
+            for batch, position in batches:
+                loop.position = position
+                loop.batches += 1
+                # A first batch may prove to be a peek, so what came before it is kept until then.
+                loops[:] = [*loops, loop] if loop.batches == 1 else [loop]
+                yield batch if self._pinned is None else _copy_to(batch, self._pinned)
+        finally:
+            batches.close()
+            if loop.batches == 1 and loop in loops:
+                loops.remove(loop)
+        if loops is self._loops:  # Otherwise the loop's body has moved the loader elsewhere.
+            self._move_to(self._epoch + 1, start=0)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, and how many samples of its global order the latest loop has yielded.
+
+        A loop that was dropped after one batch was a peek, and does not count.
+        """
+        return {
+            "format": _STATE_FORMAT,
+            "epoch": self._epoch,
+            "position": self._loops[-1].position if self._loops else self._start,
+            **self._order.identity(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop go on from `state`, which a job of any size may have saved."""
+        expected = self.state_dict()
+        if not isinstance(state, Mapping) or state.get("format") != _STATE_FORMAT:
+            raise UsageError(
+                f"This is not a loader state of format {_STATE_FORMAT}. Pass what "
+                "DataLoader.state_dict() returned; one from a newer hvdgluon needs that version."
+            )
+        if missing := sorted(expected.keys() - state.keys()):
+            raise UsageError(f"The loader state lacks {missing}. Pass all of state_dict().")
+        for name, ours in self._order.identity().items():
+            if state[name] != ours:
+                raise UsageError(
+                    f"The saved position is that of another loader: its {name} was "
+                    f"{state[name]!r}, and this one's is {ours!r}. Build the loader as before, or "
+                    "leave its state out and call set_epoch()."
+                )
+        epoch = whole_number("The saved epoch", state["epoch"], 0)
+        position = whole_number("The saved position", state["position"], 0)
+        if position > (length := len(self._order.indices(epoch))):
+            raise UsageError(
+                f"The saved position ({position}) is past the end of epoch {epoch} ({length} "
+                "samples). Build the loader as before, or leave its state out and call set_epoch()."
+            )
+        self._move_to(epoch, position)
+
+    def _move_to(self, epoch: int, start: int) -> None:
+        self._epoch = epoch
+        self._start = start
+        self._loops: list[_Loop] = []
+        if self._preloaded is not None:
+            self._preloaded.close()
+        self._preloaded = self._start_loading() if self._auto_reload else None
+
+    def _batches(self) -> list[tuple[slice, int]]:
+        ends = self._order.batch_ends(self._epoch, self._start)
+        return rank_batches(self._start, ends, self._rank, self._size)
+
+    def _start_loading(self) -> Prefetcher:
+        indices = self._order.indices(self._epoch)
+        # A seed for each batch, so that augmentation does not depend on which worker loads it.
+        seed_at = partial(derive_seed, self._seed, self._epoch, self._job_rank)
+        tasks = ((Task(indices[run].tolist(), seed_at(end)), end) for run, end in self._batches())
+        return Prefetcher(self._workers, tasks, self._prefetch)
+
+
+def _global_batch(batch_size: int | None, global_batch_size: int | None, size: int) -> int:
+    if (batch_size is None) == (global_batch_size is None):
+        raise UsageError(
+            "Pass exactly one of batch_size (for each rank), global_batch_size (for all ranks "
+            "together) and batch_sampler."
+        )
+    if batch_size is not None:
+        return whole_number("batch_size", batch_size, 1) * size
+    total = whole_number("global_batch_size", global_batch_size, 1)
+    if total < size:
+        raise UsageError(
+            f"A global batch of {total} cannot give each of {size} ranks a sample. "
+            f"Raise it to at least {size}, or run fewer ranks."
+        )
+    return total
+
+
+def _start_workers(
+    dataset: Any, batchify_fn: Callable | None, count: int, threads: bool, timeout: float
+) -> Workers:
+    if not isinstance(timeout, Real) or not timeout > 0:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if batchify_fn is not None and not callable(batchify_fn):
+        raise UsageError(f"batchify_fn must be a function of a list of samples: {batchify_fn!r}.")
+    default = default_mp_batchify_fn if count and not threads else default_batchify_fn
+    batchify = default if batchify_fn is None else batchify_fn
+
+    def load(indices: list[Any]) -> Any:
+        return batchify([dataset[index] for index in indices])
+
+    if count == 0:
+        return NoWorkers(load)
+    return (ThreadWorkers if threads else ProcessWorkers)(load, count, min(timeout, _LONGEST_WAIT))
+
+
+def _copy_to(batch: Any, ctx: mx.Context) -> Any:
+    if isinstance(batch, mx.nd.NDArray):
+        return batch.as_in_context(ctx)
+    if isinstance(batch, dict):
+        return {key: _copy_to(value, ctx) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        parts = [_copy_to(part, ctx) for part in batch]
+        return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
+    return batch
