@@ -1,1 +1,11 @@
-"""Starting and supervising jobs. Nothing here imports MXNet."""
+"""Starting and supervising jobs. Nothing here imports MXNet.
+
+A `JobSpec` is placed (`placement`), each place becomes a process description (`processes`), and
+the `supervisor` runs those until all workers finish or something fails.
+"""
+
+from hvdgluon.launch.failures import JobTimeoutError, ProcessFailedError
+from hvdgluon.launch.local import run_job
+from hvdgluon.launch.spec import JobSpec
+
+__all__ = ["JobSpec", "JobTimeoutError", "ProcessFailedError", "run_job"]

@@ -1,0 +1,3 @@
+from hvdgluon.cli import main
+
+main()

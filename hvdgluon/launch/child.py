@@ -1,0 +1,112 @@
+"""The launcher's hold on one running process: its keeper, its output and its status."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+from hvdgluon.launch.output import LineSplitter, Output
+from hvdgluon.launch.processes import ProcessSpec
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_LINES_KEPT = 100
+_LONGEST_LINE_KEPT = 2000
+_PIPE_BYTES = 1 << 16
+
+
+class Child:
+    """Starts the process. Call `poll` as `descriptors` become readable, then `stop`, `close`."""
+
+    def __init__(self, process: ProcessSpec, output: Output) -> None:
+        self.slot = process.slot
+        self.status: int | None = None
+        self._output = output
+        self._last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._report, report_writer = os.pipe()
+        cores = ",".join(map(str, process.cores))
+        try:
+            self._keeper = subprocess.Popen(
+                [sys.executable, "-I", "-S", _KEEPER, str(report_writer), cores, *process.command],
+                env=process.env,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[report_writer],
+                start_new_session=True,  # Ctrl-C reaches only the launcher: one message, not N
+            )
+        except BaseException:
+            os.close(self._report)
+            raise
+        finally:
+            os.close(report_writer)
+        assert self._keeper.stdin and self._keeper.stdout and self._keeper.stderr
+        self._lifeline = self._keeper.stdin
+        self._pipes = (self._keeper.stdout, self._keeper.stderr)
+        self._stderr = self._keeper.stderr.fileno()
+        self._open_streams = {pipe.fileno(): LineSplitter() for pipe in self._pipes}
+        for descriptor in self.descriptors:
+            os.set_blocking(descriptor, False)
+
+    @property
+    def descriptors(self) -> list[int]:
+        """The pipes that may still bring news."""
+        return [*self._open_streams, *([self._report] if self.status is None else [])]
+
+    @property
+    def last_lines(self) -> list[str]:
+        return list(self._last_lines)
+
+    def poll(self) -> None:
+        """Pass on waiting output, and note an exit. Never blocks."""
+        # The status first: whatever the process wrote before its exit is then in the pipes.
+        exited = self.status is None and self._read_status()
+        for descriptor in list(self._open_streams):
+            self._read_stream(descriptor, flush=exited)
+
+    def stop(self) -> None:
+        """Ask the keeper to end the process and all its descendants."""
+        # Closing alone would not do if the launcher's process has forked since the start.
+        with contextlib.suppress(BrokenPipeError), self._lifeline:
+            self._lifeline.write(b"\n")
+
+    def close(self, patience_seconds: float) -> None:
+        """Wait for the keeper, and do its work if it was killed or is stuck."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._keeper.wait(patience_seconds)
+        if self._keeper.returncode != 0:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+            self._keeper.wait()
+        os.close(self._report)
+        for pipe in self._pipes:
+            pipe.close()
+
+    def _read_status(self) -> bool:
+        try:
+            report = os.read(self._report, 32)
+        except BlockingIOError:
+            return False
+        # No report: we stopped the process, or someone killed its keeper.
+        self.status = int(report) if report else -signal.SIGKILL
+        return True
+
+    def _read_stream(self, descriptor: int, flush: bool) -> None:
+        splitter = self._open_streams[descriptor]
+        progress_before = splitter.progress
+        lines = []
+        with contextlib.suppress(BlockingIOError):
+            data = os.read(descriptor, 16 * _PIPE_BYTES)
+            lines = splitter.feed(data)
+            if not data:
+                del self._open_streams[descriptor]
+                flush = True
+        if flush:
+            lines += splitter.finish()
+        self._last_lines.extend(line[:_LONGEST_LINE_KEPT] for line in lines if line.strip())
+        if splitter.progress != progress_before:
+            self._output.show_progress(self.slot, splitter.progress)
+        self._output.show_lines(self.slot, lines, is_stderr=descriptor == self._stderr)

@@ -1,0 +1,95 @@
+"""Naming the process that broke a job."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hvdgluon.errors import JobError
+from hvdgluon.launch.placement import Slot
+
+_LINES_SHOWN = 25
+# What Horovod and Gloo say in a rank whose peer has gone. ps-lite says nothing: it waits.
+_LOST_PEER = re.compile(
+    r"Horovod has been shut down"
+    r"|gloo.*(Connection (closed|reset|refused)|Broken pipe|Socket (unexpectedly )?closed)"
+)
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a process ended. A negative `status` is the number of the signal that killed it."""
+
+    slot: Slot
+    status: int
+    last_lines: Sequence[str]
+
+    @property
+    def lost_a_peer(self) -> bool:
+        return self.status != 0 and any(map(_LOST_PEER.search, self.last_lines))
+
+
+class ProcessFailedError(JobError):
+    """A process failed, or left while others needed it, so the launcher ended the job."""
+
+    def __init__(self, culprit: Exit) -> None:
+        super().__init__(culprit)
+        self.role, self.rank, self.status = culprit.slot.role, culprit.slot.rank, culprit.status
+        self.last_lines = list(culprit.last_lines[-_LINES_SHOWN:])
+        self._name = culprit.slot.name
+
+    @property
+    def summary(self) -> str:
+        """Who failed and how, in one line."""
+        return f"{self._name} {_describe_status(self.status)}"
+
+    def __str__(self) -> str:
+        text = f"The job failed: {self.summary}."
+        if self.status == 0:
+            text += " Every rank must join the job and make the same collective calls."
+        elif self.status == -signal.SIGKILL:
+            text += " If nobody killed it, the host may have run out of memory."
+        return text + _quote("Its last lines", self.last_lines)
+
+
+class JobTimeoutError(JobError):
+    """The job ran past its time limit, so the launcher ended it."""
+
+
+def timed_out(seconds: float, running: Sequence[Slot], last_lines: Sequence[str]) -> JobError:
+    """`last_lines` are those of the first slot in `running`."""
+    names = ", ".join(slot.name for slot in running)
+    return JobTimeoutError(
+        f"The job timed out after {seconds:g} seconds. Still running: {names}."
+        + _quote(f"The last lines of {running[0].name}", last_lines[-_LINES_SHOWN:])
+    )
+
+
+def own_failure(exits: Sequence[Exit]) -> Exit | None:
+    """The first failure that is no echo of another.
+
+    The order of exits is not enough: a Horovod rank that raises shuts the engine down on its way
+    out, and its peers may be gone before it is.
+    """
+    return next((ended for ended in exits if ended.status and not ended.lost_a_peer), None)
+
+
+def find_culprit(exits: Sequence[Exit]) -> Exit:
+    """Of exits in the order seen, at least one of them a failure, the one that caused the rest."""
+    left_early = (ended for ended in exits if ended.status == 0)
+    return own_failure(exits) or next(left_early, exits[0])
+
+
+def _describe_status(status: int) -> str:
+    if status == 0:
+        return "exited with status 0 while other workers were waiting for it"
+    if status > 0:
+        return f"exited with status {status}"
+    try:
+        return f"was killed by {signal.Signals(-status).name}"
+    except ValueError:
+        return f"was killed by signal {-status}"
+
+
+def _quote(title: str, lines: Sequence[str]) -> str:
+    return f" {title}:" + "".join(f"\n    {line}" for line in lines) if lines else ""

@@ -1,0 +1,119 @@
+"""The parent of one process of a job, which sees to it that nothing outlives the job.
+
+    python -I -S keeper.py REPORT_FD CORES COMMAND...
+
+It runs the command and writes the exit status to REPORT_FD. Then, or as soon as its standard
+input closes or speaks, it ends every descendant. The kernel closes that pipe when the launcher
+dies, so even SIGKILL leaves nothing. It imports little, because it starts once for each process.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+
+GRACE_SECONDS = 2.0  # from SIGTERM to SIGKILL
+_PR_SET_CHILD_SUBREAPER = 36
+_CANNOT_EXECUTE = 126  # as in a shell
+
+
+def main() -> None:
+    report, cores, command = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
+    os.set_inheritable(report, False)
+    # Orphans, daemons in sessions of their own included, become our children and not init's.
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    if cores:
+        os.sched_setaffinity(0, map(int, cores.split(",")))
+    signals = _signal_pipe()
+    try:
+        status = _run(command, signals)
+        if status is not None:
+            # Before the clean-up, so that the launcher sees deaths in their true order.
+            with contextlib.suppress(BrokenPipeError):
+                os.write(report, str(status).encode())
+    finally:
+        _end_descendants()
+
+
+def _signal_pipe() -> int:
+    """A descriptor that yields the number of each signal that arrives."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(writer)
+    for number in (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    return reader
+
+
+def _run(command: list[str], signals: int) -> int | None:
+    """The command's status (negative for a signal), or None if the launcher let go first."""
+    launcher = os.getppid()
+    try:
+        child = os.posix_spawnp(
+            command[0],
+            command,
+            os.environ,
+            file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
+            setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # which Python ignores
+        )
+    except OSError as error:
+        print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
+        return _CANNOT_EXECUTE
+    # A fork of the launcher may hold the pipe open after its death, hence the second check.
+    while os.getppid() == launcher:
+        ready, _, _ = select.select([sys.stdin.fileno(), signals], [], [], 1.0)
+        if sys.stdin.fileno() in ready:
+            break
+        for number in os.read(signals, 256) if ready else b"":
+            if number != signal.SIGCHLD:
+                os.kill(child, number)
+        if child in (statuses := _reap()):
+            return statuses[child]
+    return None
+
+
+def _reap() -> dict[int, int]:
+    statuses = {}
+    with contextlib.suppress(ChildProcessError):
+        while (result := os.waitpid(-1, os.WNOHANG))[0]:
+            statuses[result[0]] = os.waitstatus_to_exitcode(result[1])
+    return statuses
+
+
+def _has_children() -> bool:
+    _reap()
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _end_descendants() -> None:
+    if _has_children():
+        _signal_descendants(signal.SIGTERM)
+    deadline = time.monotonic() + GRACE_SECONDS
+    while _has_children():
+        if time.monotonic() > deadline:
+            _signal_descendants(signal.SIGKILL)
+        time.sleep(0.01)
+
+
+def _signal_descendants(number: int) -> None:
+    children: dict[int, list[int]] = {}
+    for entry in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{entry}/stat", "rb") as stat:
+            parent = int(stat.read().rpartition(b")")[2].split()[1])
+            children.setdefault(parent, []).append(int(entry))
+    pending = children.pop(os.getpid(), [])
+    while pending:
+        pid = pending.pop()
+        pending += children.pop(pid, [])
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+"""Which processes a job has, and the cores that each may use."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from hvdgluon.launch.spec import JobSpec
+
+Role = Literal["worker", "server", "scheduler"]
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of one process. `local_rank` and `local_size` count its role on its host."""
+
+    role: Role
+    rank: int
+    local_rank: int
+    local_size: int
+    threads: int
+    cores: tuple[int, ...] = ()  # empty: not pinned
+    address: str = LOOPBACK
+    interface: str = "lo"
+
+    @property
+    def name(self) -> str:
+        return self.role if self.role == "scheduler" else f"{self.role} {self.rank}"
+
+
+def place_on_this_host(spec: JobSpec) -> list[Slot]:
+    """Workers in rank order, then any servers and their scheduler."""
+    return place(spec, _allowed_cores(), _container_core_quota())
+
+
+def place(spec: JobSpec, cores: Sequence[int], quota: int | None = None) -> list[Slot]:
+    """Divide `cores`, of which a container may keep only `quota` busy, among the job."""
+    workers, servers = spec.workers, spec.server_count
+    usable = min(len(cores), quota or len(cores))
+    # Equal shares, even if cores are left over: a synchronous job runs at its slowest rank's pace.
+    share = len(cores) // workers if spec.pin_cores else 0
+    slots = [
+        Slot(
+            "worker",
+            rank,
+            local_rank=rank,
+            local_size=workers,
+            threads=max(1, usable // workers),
+            cores=tuple(cores[rank * share : (rank + 1) * share]),
+        )
+        for rank in range(workers)
+    ]
+    # Servers are not pinned: they work while the workers wait, on whichever core is idle.
+    server_threads = max(1, usable // max(workers, servers))
+    slots += [Slot("server", rank, rank, servers, server_threads) for rank in range(servers)]
+    if servers:
+        slots.append(Slot("scheduler", rank=0, local_rank=0, local_size=1, threads=1))
+    return slots
+
+
+def _allowed_cores() -> list[int]:
+    """The launcher's cores, with hardware threads of one physical core next to each other."""
+
+    def physical_order(core: int) -> tuple[int, ...]:
+        topology = Path(f"/sys/devices/system/cpu/cpu{core}/topology")
+        try:
+            package = int((topology / "physical_package_id").read_text())
+            return package, int((topology / "core_id").read_text()), core
+        except (OSError, ValueError):
+            return 0, core, core
+
+    return sorted(os.sched_getaffinity(0), key=physical_order)
+
+
+def _container_core_quota() -> int | None:
+    """A container limited by `--cpus` still sees every core of its host."""
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    except (OSError, ValueError):  # no such file, or the quota is "max"
+        return None

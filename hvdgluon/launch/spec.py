@@ -1,0 +1,80 @@
+"""What the user asks the launcher to run."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from hvdgluon.errors import UsageError
+
+Backend = Literal["horovod", "kvstore", "local"]
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """A command, and the job to run it as. A spec that cannot be right raises `UsageError`.
+
+    `backend="local"` is one plain process. `servers` (default 1) and `stock_servers` belong to
+    the kvstore. `env` reaches every process; `worker_env` and `server_env` override it by role.
+    """
+
+    command: Sequence[str]
+    workers: int
+    backend: Backend = "horovod"
+    servers: int | None = None
+    stock_servers: bool = False
+    env: Mapping[str, str] = field(default_factory=dict)
+    worker_env: Mapping[str, str] = field(default_factory=dict)
+    server_env: Mapping[str, str] = field(default_factory=dict)
+    pin_cores: bool = True
+
+    def __post_init__(self) -> None:
+        _check_command(self.command)
+        _check_count("workers", self.workers)
+        if self.backend not in get_args(Backend):
+            choices = ", ".join(get_args(Backend))
+            raise UsageError(f"There is no backend {self.backend!r}. Choose one of: {choices}.")
+        if self.backend == "local" and self.workers != 1:
+            raise UsageError(
+                f"The local backend is one process, so it cannot have {self.workers} workers. "
+                "Use the horovod or kvstore backend."
+            )
+        if self.backend == "kvstore":
+            _check_count("servers", self.server_count)
+        elif self.servers or self.stock_servers or self.server_env:
+            raise UsageError(
+                f"The {self.backend} backend has no servers. "
+                "Leave out the server settings, or use the kvstore backend."
+            )
+        for variables in (self.env, self.worker_env, self.server_env):
+            _check_variables(variables)
+
+    @property
+    def server_count(self) -> int:
+        if self.backend != "kvstore":
+            return 0
+        return 1 if self.servers is None else self.servers
+
+
+def _check_command(command: Sequence[str]) -> None:
+    if isinstance(command, str) or not all(isinstance(w, str | os.PathLike) for w in command):
+        raise UsageError(
+            f"The command must be a list of strings, like ['python', 'train.py'], not {command!r}."
+        )
+    if not command:
+        raise UsageError("There is no command to run. Give one, such as: python train.py")
+
+
+def _check_count(name: str, count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise UsageError(f"The number of {name} must be a whole number, 1 or more, not {count!r}.")
+
+
+def _check_variables(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        if not isinstance(name, str) or not name or "=" in name:
+            raise UsageError(f"{name!r} cannot be the name of an environment variable.")
+        if not isinstance(value, str):
+            raise UsageError(
+                f"The environment variable {name} must be a string: pass {str(value)!r}."
+            )
