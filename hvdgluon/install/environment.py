@@ -1,7 +1,6 @@
 """Takes the running environment from "hvdgluon is installed" to "Horovod reduces a tensor"."""
 
 import fcntl
-import io
 import os
 import sys
 import sysconfig
@@ -16,6 +15,8 @@ from hvdgluon.install import recipe, repairs
 from hvdgluon.install.commands import SetupError, import_failure, run_pip
 from hvdgluon.install.wheel import Report, build_wheel, cached_wheel, check_build_tools
 from hvdgluon.launch import JobSpec, run_job
+
+PROOF_SECONDS = 120
 
 
 def set_up(report: Report, *, force: bool = False) -> str:
@@ -59,8 +60,9 @@ def set_up(report: Report, *, force: bool = False) -> str:
 def allreduce_failure() -> str | None:
     """Why two local Horovod ranks cannot sum a tensor, or None if they can."""
     command = [sys.executable, "-m", "hvdgluon.install.allreduce_check"]
+    spec = JobSpec(command=command, workers=2, backend="horovod")
     try:
-        run_job(JobSpec(command=command, workers=2, backend="horovod"), output=io.StringIO())
+        run_job(spec, output=lambda line: None, timeout=PROOF_SECONDS)
     except JobError as error:
         return str(error)
     return None

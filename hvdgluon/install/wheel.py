@@ -60,7 +60,6 @@ def _install_build_tools(tools: Path, log: Path) -> dict[str, str]:
         failure=f"Could not fetch the tools that build Horovod. {INDEX_CURE}",
     )
     return {
-        **recipe.BUILD_SETTINGS,
         "HOROVOD_CMAKE": str(tools / "cmake/data/bin/cmake"),
         "PYTHONPATH": _prepended("PYTHONPATH", tools),
         "PATH": _prepended("PATH", Path(sys.executable).parent),
@@ -105,6 +104,7 @@ def _compile(source: Path, env: dict[str, str], log: Path, report: Report) -> Pa
         cwd=source,
         env={
             **env,
+            **recipe.BUILD_SETTINGS,
             "CXXFLAGS": f"{recipe.COMPILER_FLAGS} {os.environ.get('CXXFLAGS', '')}",
             # Replaces what an outer `make setup` passes down, which would mean one compiler.
             "MAKEFLAGS": f"-j{compilers}",
