@@ -54,9 +54,8 @@ PATCHES = (
     # That exposes a local job, and breaks a multi-host one where the name resolves to loopback.
     Patch(
         "horovod/common/gloo/gloo_context.cc",
-        "  attr device_attr;\n  device_attr.iface = gloo_iface_;\n",
-        "  attr device_attr;\n  gloo_iface_ = global_context.gloo_iface_;\n"
-        "  device_attr.iface = gloo_iface_;\n",
+        "  assert(global_context.IsEnabled());\n",
+        "  assert(global_context.IsEnabled());\n  gloo_iface_ = global_context.gloo_iface_;\n",
     ),
     # A cached wheel must find the MXNet beside it, not the one in the environment that built it.
     Patch(
