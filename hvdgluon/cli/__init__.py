@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
+from hvdgluon.cli.compare import compare
 from hvdgluon.cli.run import COMMAND_TAKES_THE_REST, launch, run
+from hvdgluon.cli.setup import setup
 from hvdgluon.errors import HvdgluonError, UsageError
 
 
@@ -23,6 +25,8 @@ def _new_app() -> typer.Typer:
 
 app = _new_app()
 app.command(context_settings=COMMAND_TAKES_THE_REST)(run)
+app.command()(compare)
+app.command()(setup)
 
 
 def _show_version(wanted: bool) -> None:

@@ -78,8 +78,7 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._keeper.wait(patience_seconds)
         if self._keeper.returncode != 0:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
+            self._kill_group()
             self._keeper.wait()
         os.close(self._report)
         for pipe in self._pipes:
@@ -90,9 +89,16 @@ class Child:
             report = os.read(self._report, 32)
         except BlockingIOError:
             return False
-        # No report: we stopped the process, or someone killed its keeper.
-        self.status = int(report) if report else -signal.SIGKILL
+        if report:
+            self.status = int(report)
+        else:  # we stopped the process, or someone killed its keeper
+            self._kill_group()
+            self.status = -signal.SIGKILL
         return True
+
+    def _kill_group(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._keeper.pid, signal.SIGKILL)
 
     def _read_stream(self, descriptor: int, flush: bool) -> None:
         splitter = self._open_streams[descriptor]
