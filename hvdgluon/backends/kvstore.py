@@ -1,0 +1,64 @@
+"""Sums by MXNet's ps-lite parameter servers."""
+
+import os
+
+import numpy as np
+
+from hvdgluon.backends.base import Backend, Channel
+from hvdgluon.errors import UsageError
+from kvstore.client import Client
+
+
+class _Round(Channel):
+    """A synchronous server answers once it has every worker's push."""
+
+    def __init__(self, client: Client, values: np.ndarray) -> None:
+        self.values = values
+        self._client = client
+        self._array = client.array(values)
+
+    def start(self) -> None:
+        self._array.push_and_pull()
+
+    def wait(self) -> None:
+        self._array.wait()
+
+
+class _RoundWithBarrier(_Round):
+    """An asynchronous server answers at once, so the workers meet before they pull."""
+
+    def start(self) -> None:
+        self._array.push()
+
+    def wait(self) -> None:
+        self._array.wait()
+        self._client.barrier()
+        self._array.pull()
+        self._array.wait()
+
+
+class KVStoreBackend(Backend):
+    name = "kvstore"
+
+    def __init__(self, mode: str) -> None:
+        self._client = Client(mode)
+        if self._client.asynchronous:
+            self.servers('init(kvstore="dist_async")')
+        # ps-lite orders its ranks by host name and port, which no user chose.
+        self.rank = int(os.environ.get("HVDGLUON_RANK", self._client.rank))
+        self.size = self._client.workers
+
+    def open(self, values: np.ndarray) -> Channel:
+        kind = _RoundWithBarrier if self._client.asynchronous else _Round
+        return kind(self._client, values)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def servers(self, wanted_by: str) -> Client:
+        if not self._client.has_own_servers:
+            raise UsageError(
+                f"{wanted_by} needs hvdgluon's own servers, but this job has stock ones, which "
+                "only sum. Leave it out, or launch with `hvdgluon run` or launch.py."
+            )
+        return self._client

@@ -1,0 +1,150 @@
+"""`init()` and the process's one `Job`."""
+
+import math
+import os
+from numbers import Real
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+
+from hvdgluon.backends.base import Backend
+from hvdgluon.backends.horovod import HorovodBackend
+from hvdgluon.backends.kvstore import KVStoreBackend
+from hvdgluon.backends.local import LocalBackend
+from hvdgluon.errors import UsageError
+from hvdgluon.group.exits import ExitHandler
+from hvdgluon.group.group import Group
+from hvdgluon.group.watchdog import Watchdog
+
+SYNCHRONOUS_MODES = ("dist_sync", "dist", "dist_device_sync", "dist_sync_device")
+_DEFAULT_TIMEOUT = 1800
+
+
+class Job:
+    """This process's place in the job. Get it from `init()`. All ranks call the methods together.
+
+    Attributes:
+        backend: "horovod", "kvstore" or "local".
+        rank, size: this worker's number, and the number of workers. Use them to shard data.
+        local_rank, local_size: the same within this host. Use them to pick a device.
+        ctx: this worker's device.
+    """
+
+    def __init__(self, group: Group, ctx: mx.Context | None) -> None:
+        self._group = group
+        self.backend: str = group.backend.name
+        self.rank: int = group.rank
+        self.size: int = group.size
+        self.local_rank: int = group.hosts.local_rank
+        self.local_size: int = group.hosts.local_size
+        gpus = mx.context.num_gpus()
+        self.ctx: mx.Context = ctx or (mx.gpu(self.local_rank % gpus) if gpus else mx.cpu())
+
+    def __repr__(self) -> str:
+        fields = ("backend", "rank", "size", "local_rank", "local_size", "ctx")
+        return f"Job({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
+
+    def barrier(self) -> None:
+        """Wait until every rank has called it."""
+        self._group.barrier()
+
+    def broadcast(self, obj: Any, root: int = 0) -> Any:
+        """A copy of the root's `obj`: JSON-like values, tuples, bytes and arrays."""
+        return self._group.broadcast(obj, root)
+
+    def allgather(self, obj: Any) -> list[Any]:
+        """Every rank's `obj`, in rank order."""
+        return self._group.allgather(obj)
+
+    def allreduce(self, ndarray: Any) -> Any:
+        """The sum of all ranks' arrays, as a new array of the same kind, type and device."""
+        if isinstance(ndarray, mx.nd.NDArray):
+            total = self._group.allreduce(ndarray.asnumpy())
+            return mx.nd.array(total, ctx=ndarray.context, dtype=total.dtype)
+        values = np.asarray(ndarray)
+        if values.dtype.kind not in "biufc":
+            raise UsageError(
+                f"allreduce() sums arrays of numbers, not a {type(ndarray).__name__}. "
+                "Use allgather() for other values."
+            )
+        return self._group.allreduce(values)[()]
+
+
+_job: Job | None = None
+_group: Group | None = None
+_asynchronous = False
+
+
+def init(
+    *,
+    kvstore: str = "dist_sync",
+    ctx: mx.Context | None = None,
+    timeout: float = _DEFAULT_TIMEOUT,
+) -> Job:
+    """Join the job that the launcher's environment describes, or make a job of one.
+
+    All ranks call it together. Later calls return the same `Job`.
+
+    Args:
+        kvstore: "dist_sync", or "dist_async" for asynchronous servers.
+        ctx: this worker's device. By default the GPU numbered `local_rank`, or else the CPU.
+        timeout: the seconds that a rank may keep the others waiting before the job ends.
+    """
+    global _job, _group, _asynchronous
+    if kvstore not in (*SYNCHRONOUS_MODES, "dist_async"):
+        raise UsageError(f'kvstore must be "dist_sync" or "dist_async", not {kvstore!r}.')
+    if not isinstance(timeout, Real) or not 0 < timeout < math.inf:
+        raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
+    if ctx is not None and not isinstance(ctx, mx.Context):
+        raise UsageError(f"ctx must be one device, such as mx.gpu(0), not {ctx!r}.")
+    if _job is None or _group is None:
+        _asynchronous = kvstore == "dist_async"
+        _group = _join(kvstore, timeout)
+        _job = Job(_group, ctx)
+    elif kvstore == "dist_async" and not _asynchronous and _job.backend == "kvstore":
+        raise UsageError(
+            'The job has already started with synchronous servers. Call init(kvstore="dist_async") '
+            "before anything else of hvdgluon."
+        )
+    else:
+        # A loader or a trainer may have started the job with the defaults.
+        _job.ctx = ctx or _job.ctx
+        if timeout != _DEFAULT_TIMEOUT:
+            _group.watchdog.timeout = timeout
+    return _job
+
+
+def current_job() -> Job:
+    return _job or init()
+
+
+def current_group() -> Group:
+    current_job()
+    assert _group is not None
+    return _group
+
+
+def _join(mode: str, timeout: float) -> Group:
+    def describe_stall(call: str) -> str:
+        return (
+            f"Waited more than {watchdog.timeout:g} s in {call}() for the other ranks. "
+            "If they need longer, raise init(timeout=...)."
+        )
+
+    watchdog = Watchdog(timeout, describe_stall)
+    with watchdog.during("init"):
+        backend = _start_backend(mode, timeout)
+    group = Group(backend, watchdog)
+    if backend.name != "local":
+        ExitHandler(group.leave)
+    return group
+
+
+def _start_backend(mode: str, timeout: float) -> Backend:
+    if os.environ.get("DMLC_ROLE") == "worker":
+        return KVStoreBackend(mode)
+    mpi_size = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or "1"
+    if "HOROVOD_RANK" in os.environ or mpi_size != "1":
+        return HorovodBackend(timeout)
+    return LocalBackend()

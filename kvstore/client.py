@@ -1,0 +1,154 @@
+"""A worker's side of the store: chunked arrays, and commands to our own servers."""
+
+import base64
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from kvstore import commands, mailbox, native
+from kvstore.placement import Chunk, Keys, equal_chunks
+from kvstore.server import Service
+
+_UPLOAD_BYTES = 8 << 20
+
+
+class ServerError(RuntimeError):
+    """A server could not do what it was asked."""
+
+
+class ChunkedArray:
+    """A flat array whose chunks are keys. Every transfer is in place, and ends with `wait`."""
+
+    def __init__(self, client: "Client", values: np.ndarray, chunks: Sequence[Chunk]) -> None:
+        self.values = values
+        self.chunks = list(chunks)
+        self.keys = [client.keys.take(chunk.server) for chunk in chunks]
+        self._store = client.store
+        self._parts = [native.as_ndarray(values[chunk.start : chunk.stop]) for chunk in chunks]
+        if self.keys:
+            self._store.init(self.keys, self._parts)
+
+    def push(self) -> None:
+        self._store.push(self.keys, self._parts)
+
+    def pull(self) -> None:
+        self._store.pull(self.keys, out=self._parts)
+
+    def push_and_pull(self) -> None:
+        self._store.pushpull(self.keys, self._parts)
+
+    def wait(self) -> None:
+        for part in self._parts:
+            native.wait_to_write(part)
+
+
+class Client:
+    """All workers construct it, and call `array`, in the same order. Commands are one's own."""
+
+    def __init__(self, mode: str) -> None:
+        # Placement is ours, so ps-lite must not split a key.
+        os.environ["MXNET_KVSTORE_BIGARRAY_BOUND"] = str(2**31 - 1)
+        self.store = native.open_store(mode)
+        self.asynchronous = "async" in self.store.type
+        self.rank: int = self.store.rank
+        self.workers: int = self.store.num_workers
+        self.servers = int(os.environ["DMLC_NUM_SERVER"])
+        self.keys = Keys(self.servers)
+        self._secret = commands.job_secret()
+        self._requests = 0
+        self._commanding = threading.RLock()
+        self._first_server = 0
+        if self.has_own_servers:
+            self._open_mailboxes()
+
+    @property
+    def has_own_servers(self) -> bool:
+        return self._secret is not None
+
+    def array(self, values: np.ndarray, chunks: Sequence[Chunk] | None = None) -> ChunkedArray:
+        """Put `values` on the servers: by default in equal chunks, spread evenly."""
+        if chunks is None:
+            turn = [(self._first_server + i) % self.servers for i in range(self.servers)]
+            chunks = equal_chunks(len(values), turn)
+            # Arrays too small to split would otherwise all land on one server.
+            self._first_server = (self._first_server + len(chunks)) % self.servers
+        return ChunkedArray(self, values, chunks)
+
+    def barrier(self) -> None:
+        native.barrier(self.store)
+
+    def install(self, service: int, build: Callable[[int], Service]) -> None:
+        """Have each server run `build(its index)`, replacing any service of that number."""
+        assert self._secret is not None
+        signed = commands.sign(self._secret, build)
+        with self._commanding:
+            for start in range(0, len(signed), _UPLOAD_BYTES):
+                self._command("upload", signed[start : start + _UPLOAD_BYTES])
+            self._collect(self._command("install", service, sys.path))
+
+    def tell(self, service: int, method: str, *arguments: Any) -> None:
+        """Call a service's method on every server. A failure there ends the job."""
+        self._command("tell", service, method, arguments)
+
+    def ask(self, service: int, method: str, *arguments: Any) -> list[Any]:
+        """Call a service's method on every server, and return the results in their order."""
+        with self._commanding:
+            return self._collect(self._command("ask", service, method, arguments))
+
+    def close(self) -> None:
+        native.close_store(self.store)
+
+    def _open_mailboxes(self) -> None:
+        size = mailbox.VALUES
+        self._mailboxes = [
+            self.array(np.zeros(size, np.float32), [Chunk(server, 0, size)])
+            for server in range(self.servers)
+        ]
+        self._command("greet", [box.keys[0] for box in self._mailboxes], self.asynchronous)
+        # A server can reach a key's memory only once the key has been pushed to.
+        for box in self._mailboxes:
+            box.push()
+            box.wait()
+        self.barrier()
+
+    def _command(self, action: str, *arguments: Any) -> int:
+        assert self._secret is not None
+        with self._commanding:
+            self._requests += 1
+            signed = commands.sign(self._secret, (self.rank, self._requests, action, arguments))
+            native.send_command(self.store, base64.b64encode(signed).decode())
+            return self._requests
+
+    def _collect(self, request: int) -> list[Any]:
+        assert self._secret is not None
+        pages: list[list[bytes]] = [[] for _ in range(self.servers)]
+        unfinished = set(range(self.servers))
+        while unfinished:
+            page = min(len(pages[server]) for server in unfinished)
+            due = sorted(server for server in unfinished if len(pages[server]) == page)
+            self._command("post", due, request, page)
+            for server in due:
+                self._mailboxes[server].pull()
+            for server in due:
+                box = self._mailboxes[server]
+                box.wait()
+                found = mailbox.read_page(box.values, (self.rank, request, page))
+                if found is None:
+                    # Another worker is reading too; an uneven pause takes the two out of step.
+                    time.sleep(random.SystemRandom().uniform(0, 0.002 * self.workers))
+                    continue
+                pages[server].append(found[0])
+                if found[1]:
+                    unfinished.remove(server)
+        self._command("forget")
+        answers = [commands.verify(self._secret, b"".join(parts)) for parts in pages]
+        for server, (succeeded, result) in enumerate(answers):
+            if not succeeded:
+                raise ServerError(f"server {server} raised {result}")
+        return [result for _, result in answers]

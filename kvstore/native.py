@@ -1,0 +1,114 @@
+"""The parts of MXNet's C API and private kvstore interface that the runtime needs."""
+
+import atexit
+import ctypes
+import gc
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import mxnet as mx
+import numpy as np
+
+# The Python API has no zero-copy route from an NDArray to NumPy, and no server of our own.
+from mxnet.base import _LIB, check_call
+from mxnet.ndarray.ndarray import DLContext, DLDataType, DLTensor
+
+_DISTRIBUTED_NAMES = ("dist", "dist_sync", "dist_device_sync", "dist_sync_device", "dist_async")
+_CONTROLLER_COMMAND = 0  # the only command id that reaches Python
+_DLPACK_CPU = 1
+
+
+class _ManagedTensor(ctypes.Structure):
+    _fields_ = (("tensor", DLTensor), ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
+
+
+_lent: dict[int, tuple[_ManagedTensor, np.ndarray]] = {}
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+def _take_back(address: int) -> None:
+    del _lent[address]
+
+
+@atexit.register
+def _stop_taking_back() -> None:
+    # MXNet frees some arrays after the interpreter is gone, when a callback would crash.
+    for managed, _ in list(_lent.values()):
+        managed.deleter = None
+
+
+def as_ndarray(array: np.ndarray, device_id: int = 0) -> mx.nd.NDArray:
+    """An NDArray over the memory of a contiguous array, with an engine variable of its own."""
+    managed = _ManagedTensor()
+    managed.tensor.data = array.ctypes.data
+    managed.tensor.ctx = DLContext(_DLPACK_CPU, device_id)
+    managed.tensor.ndim = array.ndim
+    managed.tensor.dtype = DLDataType.TYPE_MAP[str(array.dtype)]
+    managed.tensor.shape = array.ctypes.shape_as(ctypes.c_int64)
+    managed.deleter = ctypes.cast(_take_back, ctypes.c_void_p)
+    _lent[ctypes.addressof(managed)] = (managed, array)
+    handle = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayFromDLPackEx(ctypes.byref(managed), False, ctypes.byref(handle)))
+    return mx.nd.NDArray(handle)
+
+
+def as_numpy(array: mx.nd.NDArray) -> np.ndarray:
+    """A flat view of a dense CPU array, once its writers are done. Keep the array alive."""
+    array.wait_to_read()
+    address = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
+    dtype = np.dtype(array.dtype)
+    memory = (ctypes.c_char * (int(array.size) * dtype.itemsize)).from_address(address.value or 0)
+    return np.frombuffer(memory, dtype)
+
+
+def wait_to_write(array: mx.nd.NDArray) -> None:
+    """Wait for an array's readers too, such as a push that is still on its way."""
+    check_call(_LIB.MXNDArrayWaitToWrite(array.handle))
+
+
+def open_store(mode: str) -> mx.kv.KVStore:
+    """The process's one distributed store. Creating a second would hang, so share the first."""
+    existing = (item for item in gc.get_objects() if type(item) is mx.kv.KVStore)
+    store = next((item for item in existing if "dist" in item.type), None) or mx.kv.create(mode)
+    for name in _DISTRIBUTED_NAMES:
+        mx.kv.KVStoreBase.kv_registry[name] = lambda: store
+    # Both settings hold for every key, so they would corrupt ours.
+    store.set_optimizer = store.set_gradient_compression = _refuse_store_wide_setting
+    return store
+
+
+def _refuse_store_wide_setting(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "This kvstore is shared, so it cannot take a store-wide optimizer or compression. "
+        "Replace gluon.Trainer with KVStoreTrainer."
+    )
+
+
+def close_store(store: mx.kv.KVStore) -> None:
+    """Meet the other nodes at the final barrier now, whoever else still holds the store."""
+    handle, store.handle = store.handle, ctypes.c_void_p()
+    check_call(_LIB.MXKVStoreFree(handle))
+
+
+def barrier(store: mx.kv.KVStore) -> None:
+    store._barrier()
+
+
+def send_command(store: mx.kv.KVStore, body: str) -> None:
+    """Returns once every server has acted on `body`."""
+    store._send_command_to_servers(_CONTROLLER_COMMAND, body)
+
+
+def on_push(
+    store: mx.kv.KVStore, receive: Callable[[int, mx.nd.NDArray, mx.nd.NDArray], None]
+) -> None:
+    """Have a server call `receive(key, pushed, stored)` in place of storing the sum."""
+    store._set_updater(receive)
+
+
+def run_server(store: mx.kv.KVStore, on_command: Callable[[bytes], None]) -> None:
+    """Serve until the workers leave. KVStoreServer.run would unpickle anyone's commands."""
+    prototype = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+    controller = prototype(lambda _id, body, _context: on_command(body))
+    check_call(_LIB.MXKVStoreRunServer(store.handle, controller, None))

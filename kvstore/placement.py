@@ -1,0 +1,71 @@
+"""Which server holds which values."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+# ps-lite sends a key whole to server (key * 9973) % servers, computed in 32 bits.
+_KEY_MULTIPLIER = 9973
+_LAST_KEY = (2**31 - 1) // _KEY_MULTIPLIER
+# Lower keys are left to a script that also uses the store directly.
+_FIRST_KEY = 20_000
+
+MAX_CHUNK = 1 << 18
+"""Values in the largest message: 1 MiB of float32."""
+_MIN_CHUNK = 1 << 14
+_CHUNKS_IN_PIPELINE = 8
+
+
+class Chunk(NamedTuple):
+    server: int
+    start: int
+    stop: int
+
+
+def equal_chunks(length: int, servers: Sequence[int]) -> list[Chunk]:
+    """Cut `length` values into equal chunks, the same number for each server, taken in turn.
+
+    A server gets several, so that it sends back one while it still receives the next.
+    """
+    if length <= _MIN_CHUNK:
+        return [Chunk(servers[0], 0, length)] if length else []
+    share = -(-length // len(servers))
+    each = max(-(-share // MAX_CHUNK), min(_CHUNKS_IN_PIPELINE, share // _MIN_CHUNK))
+    count = min(each * len(servers), length)
+    return [
+        Chunk(servers[i % len(servers)], length * i // count, length * (i + 1) // count)
+        for i in range(count)
+    ]
+
+
+def balance(sizes: Sequence[int], servers: int) -> list[int]:
+    """A server for each tensor that must stay whole: the largest first, to the emptiest."""
+    loads = [0] * servers
+    homes = [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        homes[index] = loads.index(min(loads))
+        loads[homes[index]] += sizes[index]
+    return homes
+
+
+def server_of(key: int, servers: int) -> int:
+    return key * _KEY_MULTIPLIER % servers
+
+
+class Keys:
+    """Hands out unused keys that land on a chosen server. All workers must ask in one order."""
+
+    def __init__(self, servers: int) -> None:
+        self._servers = servers
+        self._next = {
+            server_of(key, servers): key for key in range(_FIRST_KEY, _FIRST_KEY + servers)
+        }
+
+    def take(self, server: int) -> int:
+        key = self._next[server]
+        if key > _LAST_KEY:
+            raise RuntimeError(
+                "The kvstore has run out of keys, which it never frees. "
+                "Reuse trainers instead of building new ones, or split the work over several jobs."
+            )
+        self._next[server] += self._servers
+        return key
