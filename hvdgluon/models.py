@@ -1,0 +1,200 @@
+"""What `--model` means: a built-in network, a GluonCV classifier, or `module:function`."""
+
+import difflib
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import Block, nn
+
+from hvdgluon.data.datasets.user_code import call_user_function, names_a_function
+from hvdgluon.errors import HvdgluonError, UsageError
+
+Shape = tuple[int, ...]
+
+# The zoo's other models detect, segment or track, and most download a backbone when built.
+_CLASSIFIER = re.compile(
+    r"(?!.*_(int8|seg|ucf101|hmdb51|kinetics\d+|sthsthv2|custom)$)"
+    r"(alexnet|cifar_|darknet|densenet|dla|googlenet|hrnet|inception|mobilenet|nasnet|residual"
+    r"|resne|se_res|senet|shufflenet|squeezenet|vgg|xception)"
+)
+_PRUNED = re.compile(r"resnet\d+_v1[bd]_0\.")  # these have 1000 outputs, whatever is asked for
+_IMAGENET_SIDES = (224, 299, 331)
+
+
+def build_model(
+    name: str, shape: Shape, classes: int, *, seed: int = 0, ctx: mx.Context | None = None
+) -> Block:
+    """A hybridized classifier for samples of `shape`, with every weight drawn from `seed`."""
+    ctx = ctx or mx.cpu()
+    mx.random.seed(seed)
+    np.random.seed(seed)  # some of MXNet's initializers draw from NumPy
+    candidates: Iterator[Block]
+    if name in _BUILT_IN:
+        candidates = iter([_BUILT_IN[name](shape, classes)])
+    elif names_a_function(name):
+        candidates = iter([_user_model(name, shape, classes)])
+    else:
+        candidates = _zoo_candidates(name, shape, classes)
+    failures = []
+    for net in candidates:
+        try:
+            scores = _initialize(net, shape, ctx)
+        except Exception as error:  # a user's forward pass can raise anything
+            failures.append(error)
+            continue
+        if getattr(scores, "shape", None) != (2, classes):
+            given = scores.shape[1:] if hasattr(scores, "shape") else f"a {type(scores).__name__}"
+            raise UsageError(
+                f"Model {name} returns {given} for a sample, but the data has {classes} classes. "
+                f"End it with Dense({classes})."
+            )
+        if all(param.grad_req == "null" for param in net.collect_params().values()):
+            raise UsageError(f"Model {name} has no parameter to train. Give it one.")
+        return net
+    reason = str(failures[0]).strip().splitlines() or [type(failures[0]).__name__]
+    raise UsageError(
+        f"Model {name} cannot take samples of shape {shape}: {reason[-1].strip()}. "
+        "Choose a model that fits the data; mlp fits any."
+    ) from failures[0]
+
+
+def rank_dependent_layers(net: Block) -> list[str]:
+    """The kinds of layer in `net` whose output depends on how a batch is split over ranks."""
+    kinds = set()
+
+    def note(block: Block) -> None:
+        if "BatchNorm" in type(block).__name__:
+            kinds.add("batch norm")
+        elif isinstance(block, nn.Dropout):
+            kinds.add("dropout")
+
+    net.apply(note)
+    return sorted(kinds)
+
+
+def _initialize(net: Block, shape: Shape, ctx: mx.Context) -> Any:
+    with warnings.catch_warnings():
+        # Weights that the user's function has set or loaded are kept.
+        warnings.filterwarnings("ignore", message=".*already initialized")
+        net.initialize(mx.init.Xavier(), ctx=ctx)
+    net.collect_params().reset_ctx(ctx)
+    scores = net(mx.nd.zeros((2, *shape), ctx=ctx))  # settles deferred shapes
+    mx.nd.waitall()
+    net.hybridize()
+    return scores
+
+
+def _dense(widths: list[int], activation: str) -> Callable[[Shape, int], Block]:
+    def build(shape: Shape, classes: int) -> Block:
+        net = nn.HybridSequential()
+        with net.name_scope():
+            net.add(*(nn.Dense(width, activation=activation) for width in widths))
+            net.add(nn.Dense(classes))
+        return net
+
+    return build
+
+
+def _cnn(shape: Shape, classes: int) -> Block:
+    """No batch norm and no dropout, so that the result is the same on any number of ranks."""
+    image = _image_shape("cnn", shape)
+    stages = max(2, math.ceil(math.log2(max(image[1:]) / 8)))  # until at most 8 x 8 is left
+    net = nn.HybridSequential()
+    with net.name_scope():
+        net.add(_AsImage(image))
+        for channels in [32] + [64] * (stages - 1):
+            net.add(nn.Conv2D(channels, 3, padding=1))
+            # Pooling before the ReLU gives the same values for a quarter of the work.
+            net.add(nn.MaxPool2D(2, ceil_mode=True), nn.Activation("relu"))
+        net.add(nn.Dense(128, activation="relu"), nn.Dense(classes))
+    return net
+
+
+_BUILT_IN: dict[str, Callable[[Shape, int], Block]] = {
+    "mlp": _dense([256, 128, 100], "relu"),
+    "cnn": _cnn,
+    "deep": _dense([64] * 50, "tanh"),
+    "wide": _dense([2048] * 3, "relu"),
+}
+
+
+def _user_model(target: str, shape: Shape, classes: int) -> Block:
+    net = call_user_function(target, classes=classes, num_classes=classes, shape=shape)
+    if not isinstance(net, Block):
+        raise UsageError(f"{target} returned a {type(net).__name__}. Return a gluon.Block.")
+    return net
+
+
+def _zoo_candidates(name: str, shape: Shape, classes: int) -> Iterator[Block]:
+    """The zoo model on the images as they are, then on the sizes that ImageNet models expect."""
+    build = _zoo_builder(name)
+    image = _image_shape(name, shape)
+    for side in (None, *_IMAGENET_SIDES):
+        net = nn.HybridSequential()
+        net.add(_AsImage(image, colour=True, side=side), build(classes))
+        if _PRUNED.match(name.lower()):
+            net.add(nn.Dense(classes))
+        yield net
+
+
+def _zoo_builder(name: str) -> Callable[[int], Block]:
+    try:
+        from gluoncv import model_zoo  # takes seconds, so only when needed
+    except (ImportError, RuntimeError) as error:
+        raise HvdgluonError(
+            f"Model {name!r} is not one of {', '.join(_BUILT_IN)}, and GluonCV's zoo did not "
+            f"load: {error}. GluonCV needs libGL (or opencv-python-headless in place of "
+            "opencv-python), and refuses to load beside PyTorch 2."
+        ) from error
+
+    zoo_names = list(model_zoo.get_model_list())
+    classifiers = list(filter(_CLASSIFIER.match, zoo_names))
+    if name.lower() in classifiers:
+        keyword = "num_classes" if name.lower().startswith("hrnet") else "classes"
+        # NASNet's auxiliary head would be a second output, which needs a loss of its own.
+        options = {"use_aux": False} if name.lower().startswith("nasnet") else {}
+        return lambda classes: model_zoo.get_model(name, **{keyword: classes}, **options)
+    if name.lower() in zoo_names:
+        raise UsageError(
+            f"GluonCV's {name} is not an image classifier that can be trained from scratch. "
+            "Use one such as cifar_resnet20_v1 or resnet18_v1."
+        )
+    close = difflib.get_close_matches(name.lower(), [*_BUILT_IN, *classifiers])
+    hint = f" Did you mean {' or '.join(close)}?" if close else ""
+    raise UsageError(
+        f"Unknown model {name!r}.{hint} Use {', '.join(_BUILT_IN)}, "
+        "a GluonCV classifier's name, or module:function."
+    )
+
+
+def _image_shape(name: str, shape: Shape) -> Shape:
+    if len(shape) == 3:
+        return shape
+    side = math.isqrt(shape[0])
+    if len(shape) == 1 and side * side == shape[0]:
+        return (1, side, side)
+    raise UsageError(
+        f"Model {name} needs images, but the samples have shape {shape}. "
+        "Save them as (samples, height, width, channels), or use mlp."
+    )
+
+
+class _AsImage(nn.HybridBlock):
+    """Folds flat samples into images; on request, repeats grey as colour and resizes."""
+
+    def __init__(self, image: Shape, *, colour: bool = False, side: int | None = None) -> None:
+        super().__init__()
+        self.image = image
+        self.repeats_grey = colour and image[0] == 1
+        self.side = side
+
+    def hybrid_forward(self, F: Any, x: Any) -> Any:
+        x = F.reshape(x, (-1, *self.image))
+        if self.side:
+            x = F.contrib.BilinearResize2D(x, height=self.side, width=self.side)
+        return F.tile(x, (1, 3, 1, 1)) if self.repeats_grey else x
