@@ -1,0 +1,176 @@
+"""`reduce_metric`: the value that one process would have had from all the ranks' samples."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import mxnet as mx
+import numpy as np
+
+from hvdgluon.errors import JobError, UsageError
+from hvdgluon.internals.metrics import State, rule_for
+from hvdgluon.job import current_group
+
+Metric = TypeVar("Metric")
+Merge = Callable[[Any, Any], Any]
+
+
+def reduce_metric(metric: Metric, merge: Merge | None = None) -> Metric:
+    """A copy of `metric` that holds every rank's counts. All ranks must call this together.
+
+    For a class of your own, `merge(total, other)` adds one more rank's metric, `other`, into
+    `total`. In a `CompositeEvalMetric`, it is used for the members that have no built-in rule.
+    """
+    if not isinstance(metric, mx.metric.EvalMetric):
+        raise UsageError(
+            f"reduce_metric takes an mx.metric.EvalMetric, not {type(metric).__name__}. "
+            "For plain values, use job.allgather() or job.allreduce()."
+        )
+    if merge is not None and not callable(merge):
+        raise UsageError(f"merge must be a function, merge(total, other), not {merge!r}.")
+    # Judged after the exchange, so that all ranks raise together: a subclass may have added its
+    # state only where it saw samples.
+    snapshot = _snapshot(metric, prefer_merge=merge is not None and not _members(metric))
+    snapshots = current_group().allgather(snapshot, call="reduce_metric")
+    return _merged(metric, snapshots, merge)
+
+
+def _members(metric: Any) -> list[Any]:
+    return metric.metrics if isinstance(metric, mx.metric.CompositeEvalMetric) else []
+
+
+def _snapshot(metric: Any, prefer_merge: bool) -> State:
+    rule = rule_for(metric)
+    added = rule.unexplained(metric) if rule else []
+    settings = [f"{name}={getattr(metric, name)!r}" for name in rule.settings] if rule else []
+    members = [type(member).__name__ for member in _members(metric)]
+    snapshot: State = {
+        "kind": f"{type(metric).__name__}({', '.join(settings + members)})",
+        "members": [_snapshot(member, prefer_merge=False) for member in _members(metric)],
+        "added": added,
+        "counts": None,
+        "attributes": None,
+    }
+    if rule and not added and not prefer_merge:
+        snapshot["counts"] = rule.export(metric)
+    # Another rank's copy of a subclass may need merge= even if this one does not seem to.
+    if snapshot["counts"] is None or not type(metric).__module__.startswith(("mxnet.", "gluoncv.")):
+        snapshot["attributes"] = {}
+        for name, value in vars(metric).items():
+            with suppress(TypeError):
+                snapshot["attributes"][name] = _pack(value)
+    return snapshot
+
+
+def _merged(metric: Any, snapshots: list[State], merge: Merge | None) -> Any:
+    if len({snapshot["kind"] for snapshot in snapshots}) > 1:
+        kinds = ", ".join(f"rank {rank}: {each['kind']}" for rank, each in enumerate(snapshots))
+        raise JobError(
+            f"The ranks passed different metrics to reduce_metric: {kinds}. Build the same metrics "
+            "on every rank, and reduce them in the same order."
+        )
+    rule = rule_for(metric)
+    if rule and all(snapshot["counts"] is not None for snapshot in snapshots):
+        total = _copy(metric)
+        rule.combine(total, [copy.deepcopy(snapshot["counts"]) for snapshot in snapshots])
+    elif any(snapshot["attributes"] is None for snapshot in snapshots):
+        raise JobError(
+            "Only some ranks passed merge= to reduce_metric, or gave the metric attributes of "
+            "their own. Pass merge= on all of them."
+        )
+    elif merge is None:
+        added = sorted({name for snapshot in snapshots for name in snapshot["added"]})
+        why = f"it adds {', '.join(added)} to its base class" if added else "its class is unknown"
+        raise UsageError(
+            f"reduce_metric cannot tell how to merge a {type(metric).__name__}: {why}. Pass a "
+            "function that adds one rank's metric into the total, such as:\n"
+            "    def merge(total, other):\n"
+            "        total.sum_metric += other.sum_metric\n"
+            "        total.num_inst += other.num_inst\n"
+            "    reduce_metric(metric, merge=merge)"
+        )
+    else:
+        total = _fold(metric, [snapshot["attributes"] for snapshot in snapshots], merge)
+    if members := _members(metric):
+        total.metrics = [
+            _merged(member, [snapshot["members"][i] for snapshot in snapshots], merge)
+            for i, member in enumerate(members)
+        ]
+    return total
+
+
+def _fold(metric: Any, sent: list[State], merge: Merge) -> Any:
+    travelled = {name for each in sent for name in each}
+    total = _copy(metric)
+    for name in travelled - sent[0].keys():
+        vars(total).pop(name, None)
+    _restore(total, sent[0], metric)
+    for each in sent[1:]:
+        # What cannot travel is left out. Standing in this rank's value would count it many times.
+        other = object.__new__(type(metric))
+        _restore(other, each, metric)
+        try:
+            result = merge(total, other)
+        except AttributeError as error:
+            if error.obj is not other or error.name not in vars(metric).keys() - travelled:
+                raise
+            raise UsageError(
+                f"merge read {type(metric).__name__}.{error.name}, which cannot be sent between "
+                "ranks. Keep counts in numbers, strings, arrays, lists, tuples, sets and dicts."
+            ) from None
+        total = total if result is None else result
+    return total
+
+
+def _restore(target: Any, attributes: State, ours: Any) -> None:
+    for name, packed in attributes.items():
+        value, like = _unpack(packed), vars(ours).get(name)
+        if isinstance(value, dict) and isinstance(like, dict) and type(like) is not dict:
+            # A Counter or a defaultdict stays one.
+            typed = type(like)(like.default_factory) if type(like) is defaultdict else type(like)()
+            typed.update(value)
+            value = typed
+        vars(target)[name] = value
+
+
+def _copy(metric: Any) -> Any:
+    """A copy that shares only what cannot be copied, such as a lock, and functions."""
+    duplicate = object.__new__(type(metric))
+    for name, value in vars(metric).items():
+        vars(duplicate)[name] = value
+        # Copying a bound method would copy its object, which may be a whole network.
+        if not callable(value) and not _holds_function(value) and value is not _members(metric):
+            with suppress(TypeError):
+                vars(duplicate)[name] = copy.deepcopy(value)
+    return duplicate
+
+
+def _holds_function(value: Any) -> bool:
+    return isinstance(value, dict) and any(map(callable, value.values()))
+
+
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
+
+
+def _pack(value: Any) -> tuple[str, Any]:
+    """`value` in the types that ranks can exchange, or `TypeError`."""
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return "value", value
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, int | float | str | bytes | mx.nd.NDArray):
+        return "value", value
+    for name, kind in _CONTAINERS.items():
+        if isinstance(value, kind):
+            items: Any = value.items() if isinstance(value, dict) else value
+            return name, [_pack(item) for item in items]
+    raise TypeError(type(value).__name__)
+
+
+def _unpack(packed: tuple[str, Any]) -> Any:
+    name, content = packed
+    if name == "value":
+        return copy.deepcopy(content)  # A job of one may hand back the original's own arrays.
+    return _CONTAINERS[name](map(_unpack, content))
