@@ -1,6 +1,7 @@
 """From a job's slots to a full description of each process: command, environment and cores."""
 
 import os
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -99,10 +100,10 @@ def _is_inherited(name: str, spec: JobSpec) -> bool:
 def _check_runnable(program: str, env: Mapping[str, str]) -> None:
     if shutil.which(program, path=env.get("PATH")):
         return
-    if program.endswith(".py"):
-        cure = f"Name the interpreter too: python {program}"
-    elif " " in program:
+    if " " in program and not os.path.exists(program):
         cure = "Give the program and its arguments as separate words: no shell splits them."
+    elif program.endswith(".py"):
+        cure = f"Name the interpreter too: python {shlex.quote(program)}"
     else:
         cure = "Check its spelling, its permissions and PATH."
     raise UsageError(f"Cannot run {program!r}: there is no such executable. {cure}")

@@ -1,0 +1,75 @@
+"""Every test must leave the processes and the environment as it found them."""
+
+import contextlib
+import gc
+import os
+import secrets
+import sys
+import time
+
+import psutil
+import pytest
+
+# Commands such as `python`, `hvdgluon` and `horovodrun` are this interpreter's.
+os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
+
+# Orphans are no longer our descendants, but they still carry this.
+_MARK, _THIS_RUN = "HVDGLUON_TEST_RUN", secrets.token_hex(8)
+os.environ[_MARK] = _THIS_RUN
+
+# Set by pytest itself, and by importing scikit-learn or OpenCV.
+_NOT_OURS = ("PYTEST_", "KMP_", "LD_LIBRARY_PATH", "QT_QPA_")
+_SECONDS_TO_EXIT = 3
+
+
+def _live_processes():
+    me = psutil.Process()
+    descendants = set(me.children(recursive=True))
+    found = set()
+    for process in map(_process_or_none, psutil.pids()):
+        with contextlib.suppress(psutil.Error, OSError):
+            if process in (None, me) or process.status() == psutil.STATUS_ZOMBIE:
+                continue
+            ours = process in descendants or process.environ().get(_MARK) == _THIS_RUN
+            # multiprocessing keeps one tracker until the interpreter exits.
+            if ours and "resource_tracker" not in " ".join(process.cmdline()):
+                found.add(process)
+    return found
+
+
+def _process_or_none(pid):
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid)
+    return None
+
+
+def _end_leaked_processes(before):
+    deadline = time.monotonic() + _SECONDS_TO_EXIT
+    while (leaked := _live_processes() - before) and time.monotonic() < deadline:
+        gc.collect()  # a loader's worker pool ends when the loader is collected
+        time.sleep(0.05)
+    leaks = []
+    for process in leaked:
+        with contextlib.suppress(psutil.Error):
+            leaks.append(f"process {process.pid}: {' '.join(process.cmdline())[:200]}")
+            process.kill()
+    return leaks
+
+
+def _restore_environment(before):
+    names = before.keys() | os.environ.keys()
+    changed = [name for name in sorted(names) if before.get(name) != os.environ.get(name)]
+    leaked = [name for name in changed if not name.startswith(_NOT_OURS)]
+    for name in leaked:
+        os.environ.pop(name, None)
+        if name in before:
+            os.environ[name] = before[name]
+    return [f"environment variable {name}" for name in leaked]
+
+
+@pytest.fixture(autouse=True)
+def _nothing_leaks():
+    processes, environment = _live_processes(), dict(os.environ)
+    yield
+    if leaks := _end_leaked_processes(processes) + _restore_environment(environment):
+        pytest.fail("The test left behind:\n" + "\n".join(leaks), pytrace=False)

@@ -1,0 +1,191 @@
+"""The launcher on plain processes. conftest.py fails any test here that leaves one behind."""
+
+import json
+import os
+import signal
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from hvdgluon.errors import UsageError
+from hvdgluon.launch import JobSpec, JobTimeoutError, ProcessFailedError, run_job
+from hvdgluon.launch.output import LineSplitter
+from hvdgluon.launch.placement import place
+
+pytestmark = pytest.mark.timeout(60)
+
+
+def python(code):
+    prelude = "import json, os, signal, sys, time; rank = int(os.environ['HVDGLUON_RANK'])\n"
+    return [sys.executable, "-c", prelude + code]
+
+
+def lines_of(spec):
+    lines = []
+    run_job(spec, output=lines.append, timeout=30)
+    return lines
+
+
+def values_by_rank(expression, workers, **settings):
+    lines = lines_of(JobSpec(python(f"print(json.dumps({expression}))"), workers, **settings))
+    return [json.loads(line.partition("] ")[2]) for line in sorted(lines) if "[worker" in line]
+
+
+def test_lines_stay_whole_and_name_their_rank():
+    code = "for i in range(2000): os.write(1, b'%d ' % rank); os.write(1, b'%d\\n' % i)\n"
+    lines = lines_of(JobSpec(python(code + "os.write(1, b'bad \\xff, no newline')"), 3))
+    for rank in range(3):
+        prefix = f"[worker {rank}] "
+        expected = [f"{rank} {i}" for i in range(2000)] + ["bad \ufffd, no newline"]
+        assert [line.removeprefix(prefix) for line in lines if prefix in line] == expected
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 100])
+def test_splitting_does_not_depend_on_where_reads_end(chunk):
+    data = "é\r\n\n\r\x1b[2K10%\r\x1b[2K\x1b[32m100%\r\nlast\r".encode()
+    splitter = LineSplitter()
+    lines = [x for i in range(0, len(data), chunk) for x in splitter.feed(data[i : i + chunk])]
+    assert lines + splitter.finish() == ["é", "", "\x1b[32m100%", "last"]
+
+
+def test_jobs_run_side_by_side_from_threads():
+    with ThreadPoolExecutor() as pool:
+        port = "os.environ['HOROVOD_GLOO_RENDEZVOUS_PORT']"
+        jobs = [pool.submit(values_by_rank, f"(time.sleep(0.5) or {port})", 2) for _ in range(2)]
+        first, second = (job.result() for job in jobs)
+    assert first[0] == first[1] != second[0] == second[1]
+
+
+def test_an_outer_job_does_not_leak_in(monkeypatch):
+    outer = ["PORT", "HOROVOD_RANK", "DMLC_LOCAL", "KVSTORE_SECRET", "HVDGLUON_TTY"]
+    for name in [*outer, "HOROVOD_CYCLE_TIME"]:
+        monkeypatch.setenv(name, "7")
+    [env] = values_by_rank("dict(os.environ)", 1, backend="kvstore", stock_servers=True)
+    assert not env.keys() & outer
+    assert env["HOROVOD_CYCLE_TIME"] == "7"
+
+
+def test_each_kvstore_job_has_its_own_secret():
+    first, second = (
+        values_by_rank("os.environ['KVSTORE_SECRET']", 2, backend="kvstore") for _ in range(2)
+    )
+    assert first[0] == first[1] != second[0]
+    assert len(first[0]) == 64
+
+
+@pytest.mark.parametrize(
+    ("workers", "settings", "quota", "cores", "threads"),
+    [
+        (2, {}, None, [(2, 3), (4, 6)], 2),
+        (5, {}, None, [(2,), (3,), (4,), (6,), (7,)], 1),
+        (6, {}, None, [()] * 6, 1),
+        (2, {"pin_cores": False}, None, [(), ()], 2),
+        (1, {}, 2, [(2, 3, 4, 6, 7)], 2),
+    ],
+)
+def test_division_of_cores(workers, settings, quota, cores, threads):
+    slots = place(JobSpec(["true"], workers, **settings), [2, 3, 4, 6, 7], quota)
+    assert [(slot.cores, slot.threads) for slot in slots] == [(own, threads) for own in cores]
+
+
+def test_ranks_are_pinned_unless_the_user_wants_more_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    allowed = sorted(os.sched_getaffinity(0))
+    workers = min(2, len(allowed))
+    report = "[sorted(os.sched_getaffinity(0)), int(os.environ['OMP_NUM_THREADS'])]"
+
+    ranks = values_by_rank(report, workers)
+    used = [core for cores, _ in ranks for core in cores]
+    assert len(set(used) & set(allowed)) == len(used) == len(allowed) // workers * workers
+    assert all(1 <= threads <= len(cores) for cores, threads in ranks)
+
+    ranks = values_by_rank(report, workers, env={"OMP_NUM_THREADS": "4096"})
+    assert ranks == [[allowed, 4096]] * workers
+
+
+@pytest.mark.parametrize(
+    ("death", "status", "words"),
+    [
+        ("sys.exit(3)", 3, "worker 1 exited with status 3"),
+        ("os.kill(os.getpid(), 9)", -9, "worker 1 was killed by SIGKILL"),
+        ("os.kill(os.getppid(), 9)", -9, "worker 1 was killed by SIGKILL"),  # its keeper
+    ],
+)
+def test_one_death_ends_the_job(death, status, words):
+    code = f"if rank == 1: print('[red]last words', end=''); {death}\ntime.sleep(60)"
+    with pytest.raises(ProcessFailedError, match=words) as caught:
+        lines_of(JobSpec(python(code), 3))
+    assert (caught.value.role, caught.value.rank, caught.value.status) == ("worker", 1, status)
+    assert str(caught.value).endswith("[red]last words")
+
+
+def test_a_daemon_that_ignores_sigterm_ends_with_the_job():
+    code = (
+        "signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+        "if pid := os.fork(): print(pid)\n"
+        "else: os.setsid(); time.sleep(60)"
+    )
+    [line] = lines_of(JobSpec(python(code), 1, "local"))
+    assert not psutil.pid_exists(int(line.split()[-1]))
+
+
+def test_a_timeout_names_who_was_running():
+    with pytest.raises(JobTimeoutError, match=r"Still running: worker 1\.(.|\n)*stuck"):
+        run_job(JobSpec(python("if rank: print('stuck'); time.sleep(60)"), 2), timeout=2)
+
+
+def test_an_output_function_that_raises_ends_the_job():
+    def refuse(line):
+        raise KeyError(int(line.split()[-1]))
+
+    with pytest.raises(KeyError) as caught:
+        run_job(JobSpec(python("print(os.getpid()); time.sleep(60)"), 2), output=refuse)
+    assert not psutil.pid_exists(caught.value.args[0])
+
+
+def test_a_job_leaves_no_descriptor_or_thread():
+    lines_of(JobSpec(["true"], 1))
+    me = psutil.Process()
+    before = me.num_fds(), me.num_threads()
+    lines_of(JobSpec(["true"], 4))
+    time.sleep(0.1)  # a joined thread lingers in /proc for a moment
+    assert me.num_fds() <= before[0]
+    assert me.num_threads() <= before[1]
+
+
+def test_a_file_that_cannot_be_executed_is_named(tmp_path):
+    script = tmp_path / "train"
+    script.write_text("print('no first line names an interpreter')")
+    script.chmod(0o755)
+    with pytest.raises(ProcessFailedError, match=r"Cannot run .*train"):
+        lines_of(JobSpec([script], 1))
+
+
+def test_commands_start_with_default_signal_handling():
+    with pytest.raises(ProcessFailedError) as caught:
+        lines_of(JobSpec(["sh", "-c", "kill -PIPE $$"], 1))
+    assert caught.value.status == -signal.SIGPIPE
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"command": "python train.py"}, "list of strings"),
+        ({"command": []}, "no command"),
+        ({"command": ["train.py"]}, "python train.py"),
+        ({"command": ["python train.py"]}, "separate words"),
+        ({"workers": 0}, "1 or more"),
+        ({"backend": "mpi"}, "horovod, kvstore, local"),
+        ({"backend": "local"}, "one process"),
+        ({"servers": 2}, "use the kvstore"),
+        ({"backend": "kvstore", "servers": 0}, "servers must be"),
+        ({"env": {"SEED": 1}}, "pass '1'"),
+        ({"env": {"HOROVOD_RANK": "0"}}, "sets HOROVOD_RANK"),
+    ],
+)
+def test_a_bad_spec_is_refused_with_its_cure(settings, words):
+    with pytest.raises(UsageError, match=words):
+        run_job(JobSpec(**{"command": ["true"], "workers": 2, **settings}))
