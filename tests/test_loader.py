@@ -228,7 +228,9 @@ def test_batches_are_pinned_for_the_local_rank(workers):
 
 
 def test_augmentation_differs_everywhere_and_repeats_with_any_number_of_workers():
-    dataset = mapped(lambda _: (random.random(), np.random.rand(), mx.nd.uniform().asscalar()))
+    dataset = mapped(
+        lambda _: (random.random(), np.random.rand(), mx.nd.uniform(shape=1).asscalar())
+    )
     loaders = loaders_of(2, dataset, 2, num_workers=2)
     first, second = global_batches(loaders), global_batches(loaders)
     assert len(set(flat(flat(first + second)))) == 2 * 8 * 3
