@@ -22,7 +22,7 @@ _CLASSIFIER = re.compile(
     r"(alexnet|cifar_|darknet|densenet|dla|googlenet|hrnet|inception|mobilenet|nasnet|residual"
     r"|resne|se_res|senet|shufflenet|squeezenet|vgg|xception)"
 )
-_PRUNED = re.compile(r"resnet\d+_v1[bd]_0\.")  # these have 1000 outputs, whatever is asked for
+_PRUNED = re.compile(r"resnet\d+_v1[bd]_0\.")  # these can only be built with 1000 outputs
 _IMAGENET_SIDES = (224, 299, 331)
 
 
@@ -134,10 +134,11 @@ def _zoo_candidates(name: str, shape: Shape, classes: int) -> Iterator[Block]:
     """The zoo model on the images as they are, then on the sizes that ImageNet models expect."""
     build = _zoo_builder(name)
     image = _image_shape(name, shape)
+    pruned = _PRUNED.match(name.lower())
     for side in (None, *_IMAGENET_SIDES):
         net = nn.HybridSequential()
-        net.add(_AsImage(image, colour=True, side=side), build(classes))
-        if _PRUNED.match(name.lower()):
+        net.add(_AsImage(image, colour=True, side=side), build(1000 if pruned else classes))
+        if pruned:
             net.add(nn.Dense(classes))
         yield net
 

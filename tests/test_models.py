@@ -75,8 +75,9 @@ def test_image_models_learn_a_batch(name, shape):
     assert rank_dependent_layers(net) == ([] if name == "cnn" else ["batch norm"])
 
 
-def test_small_images_are_enlarged_for_a_model_that_needs_it():
-    assert build_model("squeezenet1.1", (1, 8, 8), 4)(mx.nd.ones((3, 1, 8, 8))).shape == (3, 4)
+@pytest.mark.parametrize("name", ["squeezenet1.1", "resnet18_v1b_0.89"])
+def test_a_model_with_fixed_inputs_or_outputs_is_fitted_to_the_data(name):
+    assert build_model(name, (1, 8, 8), 4)(mx.nd.ones((3, 1, 8, 8))).shape == (3, 4)
 
 
 @pytest.mark.parametrize(
