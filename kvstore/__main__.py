@@ -2,8 +2,22 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from kvstore.commands import SECRET_VARIABLE, job_secret
+
+
+@contextmanager
+def _without_stderr() -> Iterator[None]:
+    kept = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def main() -> None:
@@ -21,6 +35,8 @@ def main() -> None:
 
     from kvstore.server import Server
 
+    with _without_stderr():  # the engine announces that choice
+        mx.nd.waitall()
     os.environ["DMLC_ROLE"] = role
     # The scheduler runs the same loop, and is sent no commands.
     Server(mx.kv.create("dist"), secret or b"").run()

@@ -47,10 +47,9 @@ class Group:
             self._roll_call: RollCall = EngineRollCall(backend) if self.size > 1 else SoloRollCall()
         self.hosts = Hosts(self.allgather(host_identity(backend.host_label), "init"), self.rank)
 
-    def enrol(self, member: Member) -> int:
-        number = next(self._numbers)
-        self.members[number] = member
-        return number
+    def next_number(self) -> int:
+        """A new trainer's number, the same on every rank."""
+        return next(self._numbers)
 
     def roll_call(self, entry: Entry) -> list[Entry]:
         """Every rank's entry. Raises on all ranks unless they entered the same call."""

@@ -11,7 +11,6 @@ from mxnet.base import MXNetError
 from hvdgluon.errors import JobError
 from hvdgluon.group.exits import exit_now
 
-
 _ENGINE_WORDS = ("gloo", "horovod")
 
 

@@ -1,0 +1,95 @@
+"""Where each parameter's gradient lies in one flat float32 buffer."""
+
+import itertools
+import math
+import mmap
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+_ALIGNMENT = 16  # values in a cache line; oneDNN is faster on aligned arrays
+
+
+class Spec(NamedTuple):
+    number: int
+    """The optimizer's index for the parameter."""
+    shape: tuple[int, ...]
+    dtype: str
+    sparse: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Slot(NamedTuple):
+    spec: Spec
+    start: int
+    stop: int
+
+    def values(self, flat: np.ndarray) -> np.ndarray:
+        return flat[self.start : self.stop].reshape(self.spec.shape)
+
+    def row_marks(self, flat: np.ndarray) -> np.ndarray:
+        """Non-zero for each row that a sparse gradient holds: lazy optimizers skip the others."""
+        return flat[self.stop : self.end]
+
+    @property
+    def end(self) -> int:
+        return self.stop + (self.spec.shape[0] if self.spec.sparse else 0)
+
+
+class Bucket(NamedTuple):
+    start: int
+    stop: int
+    numbers: list[int]
+    """The parameters with values in it."""
+
+
+class Layout:
+    def __init__(self, specs: Iterable[Spec]) -> None:
+        self.slots: dict[int, Slot] = {}
+        self.length = 0
+        for spec in specs:
+            self.slots[spec.number] = slot = Slot(spec, self.length, self.length + spec.size)
+            self.length = aligned(slot.end)
+
+    @property
+    def specs(self) -> list[Spec]:
+        return [slot.spec for slot in self.slots.values()]
+
+    @property
+    def is_dense_float32(self) -> bool:
+        return all(spec.dtype == "float32" and not spec.sparse for spec in self.specs)
+
+    def buckets(self, limit: int) -> list[Bucket]:
+        """Equal ranges of at most `limit` values."""
+        count = -(-self.length // limit)
+        edges = [self.length * i // count for i in range(count)] + [self.length]
+        return [
+            Bucket(
+                start, stop, [n for n, s in self.slots.items() if s.start < stop and start < s.end]
+            )
+            for start, stop in itertools.pairwise(edges)
+        ]
+
+    def runs(self, numbers: Collection[int]) -> list[tuple[int, int]]:
+        """The fewest ranges that cover these parameters' values, and otherwise only padding."""
+        runs: list[tuple[int, int]] = []
+        follows = False
+        for number, slot in self.slots.items():
+            if number in numbers:
+                runs.append((runs.pop()[0] if follows else slot.start, slot.stop))
+            follows = number in numbers and not slot.spec.sparse
+        return runs
+
+
+def aligned(length: int) -> int:
+    return -(-length // _ALIGNMENT) * _ALIGNMENT
+
+
+def allocate(length: int) -> np.ndarray:
+    """Zeros that start on a page, and take memory only once they are written."""
+    memory = mmap.mmap(-1, 4 * max(length, 1), flags=mmap.MAP_PRIVATE)
+    return np.frombuffer(memory, np.float32)[:length]

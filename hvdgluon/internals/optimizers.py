@@ -1,0 +1,51 @@
+"""The state that Gluon's trainer, its optimizer and AMP keep outside their arrays."""
+
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import Trainer
+from mxnet.optimizer import Optimizer
+
+COUNT_ATTRIBUTES = ("_all_index_update_counts", "_index_update_count")
+
+
+def update_counts(optimizer: Optimizer) -> dict[int, int]:
+    """How often each parameter has been updated. Adam's bias correction depends on it."""
+    return optimizer._index_update_count
+
+
+def set_update_counts(optimizer: Optimizer, counts: dict[int, int]) -> None:
+    optimizer._index_update_count = counts
+    optimizer._all_index_update_counts = {0: counts}
+
+
+def count_on_device(optimizer: Optimizer, device_id: int) -> None:
+    """Counts are kept per device, and would start anew wherever the weights moved."""
+    optimizer._all_index_update_counts = {device_id: optimizer._index_update_count}
+
+
+def count_update(optimizer: Optimizer, indices: Iterable[int]) -> None:
+    """Advance the counts for an update that is computed elsewhere."""
+    optimizer._update_count(list(indices))
+
+
+def gradient_scale(trainer: Trainer) -> float:
+    """The user's rescale_grad, divided by the loss scale inside amp.scale_loss."""
+    return trainer._scale
+
+
+def set_gradient_scale(trainer: Trainer, scale: float) -> None:
+    trainer._scale = scale
+
+
+def loss_scaler(trainer: Trainer) -> Any:
+    """What amp.init_trainer attached, or None."""
+    return getattr(trainer, "_amp_loss_scaler", None)
+
+
+def report_overflow(scaler: Any, overflowed: bool) -> None:
+    """The scaler only moves by inspecting parameters, so show it one with the agreed verdict."""
+    verdict = mx.nd.full((1,), float("inf") if overflowed else 0.0, ctx=mx.cpu())
+    scaler.has_overflow([SimpleNamespace(_grad=[verdict])])

@@ -1,0 +1,86 @@
+"""Gluon parameters: their gradient arrays, freshness flags and deferred initialisation."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+
+import mxnet as mx
+from mxnet.gluon import Parameter
+from mxnet.gluon.utils import shape_is_known
+from mxnet.ndarray import NDArray
+
+
+def is_initialized(parameter: Parameter) -> bool:
+    """Gluon tells only by raising."""
+    return parameter._data is not None
+
+
+def is_deferred(parameter: Parameter) -> bool:
+    return parameter._data is None and bool(parameter._deferred_init)
+
+
+def storage_types(parameter: Parameter) -> tuple[str, str]:
+    """Of the weight and of the gradient, known even before there are arrays."""
+    return parameter._stype, parameter._grad_stype
+
+
+def gradient_lists(parameters: Sequence[Parameter]) -> list[list[NDArray] | None]:
+    """Gluon replaces such a list on cast, reset_ctx, initialize and a change of grad_req."""
+    return [parameter._grad for parameter in parameters]
+
+
+def set_gradients(parameter: Parameter, gradients: list[NDArray], grad_req: str) -> None:
+    """Make backward write into `gradients`. The grad_req setter would drop their values."""
+    fresh = freshness(parameter)
+    parameter._grad, parameter._grad_req = gradients, grad_req
+    mx.autograd.mark_variables(parameter._data, gradients, grad_req)
+    for weight, flag in zip(parameter._data, fresh, strict=True):
+        weight._fresh_grad = flag
+
+
+def freshness(parameter: Parameter) -> list[bool]:
+    """For each context, whether backward has written the gradient since the last update."""
+    return [bool(weight._fresh_grad) for weight in parameter._data]
+
+
+def mark_used(parameter: Parameter) -> None:
+    for weight in parameter._data:
+        weight._fresh_grad = False
+
+
+def set_fresh_gradient(parameter: Parameter, value: NDArray) -> None:
+    """As if backward had produced `value` on the first context, and run on no other."""
+    parameter.zero_grad()
+    mark_used(parameter)
+    value.copyto(parameter._grad[0])
+    parameter._data[0]._fresh_grad = True
+
+
+def finish_init(parameter: Parameter, shape: tuple[int, ...]) -> None:
+    """Initialise a deferred parameter without the forward pass that Gluon waits for."""
+    parameter.shape = shape
+    parameter._finish_deferred_init()
+
+
+def finish_init_if_possible(parameter: Parameter) -> None:
+    """set_data on a deferred parameter only notes the value down."""
+    if is_deferred(parameter) and shape_is_known(parameter.shape):
+        parameter._finish_deferred_init()
+
+
+def around_deferred_init(parameter: Parameter, scope: Callable[[], AbstractContextManager]) -> None:
+    """Run the coming initialisation, which Gluon offers no hook for, inside `scope()`."""
+    parameter._finish_deferred_init = _ScopedInit(parameter, scope)
+
+
+class _ScopedInit:
+    """A class and not a closure, so that a deep copy of the net initialises its own parameters."""
+
+    def __init__(self, parameter: Parameter, scope: Callable[[], AbstractContextManager]) -> None:
+        self.parameter = parameter
+        self.scope = scope
+
+    def __call__(self) -> None:
+        del self.parameter._finish_deferred_init
+        if self.parameter._deferred_init:
+            with self.scope():
+                self.parameter._finish_deferred_init()

@@ -1,0 +1,149 @@
+"""An optimizer's and a scheduler's attributes, as values that the codec can carry."""
+
+import collections
+import warnings
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.lr_scheduler import LRScheduler
+
+from hvdgluon.errors import UsageError
+
+_OBJECT = "$object"
+_CODE = {_OBJECT: "code"}
+_LEAVES = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, mx.nd.NDArray)
+_MAX_DEPTH = 8
+
+
+def capture(owner: Any, leave_out: Collection[str] = (), depth: int = 0) -> dict[str, Any]:
+    """A snapshot of `owner`'s data. Functions are code, so the receiver keeps its own."""
+    attributes = {
+        name: _capture(value, f"{type(owner).__name__}.{name}", depth)
+        for name, value in vars(owner).items()
+        if name not in leave_out
+    }
+    return {_OBJECT: type(owner).__name__, "attributes": attributes}
+
+
+def class_name(snapshot: dict[str, Any]) -> str:
+    return snapshot[_OBJECT]
+
+
+def _capture(value: Any, name: str, depth: int) -> Any:
+    if isinstance(value, _LEAVES):
+        return value.copy() if isinstance(value, np.ndarray | mx.nd.NDArray) else value
+    if depth < _MAX_DEPTH:
+        if isinstance(value, list | tuple):
+            items = [_capture(item, name, depth + 1) for item in value]
+            return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, dict) and all(isinstance(key, (*_LEAVES, tuple)) for key in value):
+            return {key: _capture(item, name, depth + 1) for key, item in value.items()}
+        if isinstance(value, set | collections.deque):
+            return {_OBJECT: "collection", "items": _capture(list(value), name, depth)}
+        if isinstance(value, np.random.RandomState):
+            return {_OBJECT: "generator", "state": value.get_state()}
+        if isinstance(value, np.random.Generator):
+            return {_OBJECT: "generator", "state": value.bit_generator.state}
+        if isinstance(value, LRScheduler) or _holds_plain_state(value):
+            return capture(value, depth=depth + 1)
+    if not callable(value) and not isinstance(value, mx.Context | np.dtype | mx.gluon.Parameter):
+        warnings.warn(
+            f"{name} is a {type(value).__name__}, which is not saved or broadcast with the "
+            "optimizer's state. Keep state in numbers, containers and arrays.",
+            stacklevel=2,
+        )
+    return _CODE
+
+
+def _holds_plain_state(value: Any) -> bool:
+    package = type(value).__module__.partition(".")[0]
+    return hasattr(value, "__dict__") and package not in (
+        "builtins",
+        "functools",
+        "logging",
+        "mxnet",
+    )
+
+
+def prepare(owner: Any, snapshot: dict[str, Any]) -> list[tuple[Any, str, Any]]:
+    """The assignments that restore `owner`. Nothing changes until `assign`, so errors are safe."""
+    assignments: list[tuple[Any, str, Any]] = []
+    _prepare_object(owner, snapshot, assignments)
+    return assignments
+
+
+def assign(assignments: list[tuple[Any, str, Any]]) -> None:
+    for owner, name, value in assignments:
+        vars(owner)[name] = value
+
+
+def _prepare_object(owner: Any, snapshot: dict[str, Any], assignments: list) -> Any:
+    for name, saved in snapshot["attributes"].items():
+        assignments.append((owner, name, _prepare(vars(owner).get(name), saved, assignments)))
+    return owner
+
+
+def _prepare(current: Any, saved: Any, assignments: list) -> Any:
+    if isinstance(saved, list | tuple):
+        existing = list(current) if isinstance(current, list | tuple) else []
+        existing += [None] * (len(saved) - len(existing))
+        items = [_prepare(*pair, assignments) for pair in zip(existing, saved, strict=False)]
+        return items if isinstance(saved, list) else tuple(items)
+    if not isinstance(saved, dict):
+        return saved.copy() if isinstance(saved, np.ndarray | mx.nd.NDArray) else saved
+    kind = saved.get(_OBJECT)
+    if kind is None:
+        known = current if isinstance(current, dict) else {}
+        restored = _emptied(current, dict, {})
+        restored.update({key: _prepare(known.get(key), v, assignments) for key, v in saved.items()})
+        return restored
+    if kind == "code":
+        return current
+    if kind == "collection":
+        collection = _emptied(current, set | collections.deque, collections.deque())
+        (collection.update if isinstance(collection, set) else collection.extend)(saved["items"])
+        return collection
+    if kind == "generator":
+        return _generator(saved["state"])
+    if type(current).__name__ != kind:
+        current = _new_scheduler(kind)
+    return _prepare_object(current, saved, assignments)
+
+
+def _emptied(current: Any, kinds: Any, default: Any) -> Any:
+    """An empty copy, which keeps a defaultdict's factory and a deque's length limit."""
+    if not isinstance(current, kinds):
+        return default
+    empty = current.copy()
+    empty.clear()
+    return empty
+
+
+def _generator(state: Any) -> Any:
+    if isinstance(state, tuple):
+        legacy = np.random.RandomState()
+        legacy.set_state(state)
+        return legacy
+    kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
+    bits = kinds[state["bit_generator"]]()
+    bits.state = state
+    return np.random.Generator(bits)
+
+
+def _new_scheduler(name: str) -> LRScheduler:
+    """Only a scheduler class that the program has already loaded: a file must not choose code."""
+    for kind in _subclasses(LRScheduler):
+        if kind.__name__ == name:
+            return object.__new__(kind)
+    raise UsageError(
+        f"The optimizer state holds a {name}, and this trainer's optimizer does not. "
+        "Build the optimizer as it was built when the state was saved."
+    )
+
+
+def _subclasses(kind: type) -> Iterator[type]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)

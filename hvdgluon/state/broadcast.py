@@ -1,0 +1,47 @@
+"""Copying one rank's weights or optimizer state to all the others."""
+
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import Parameter
+
+from hvdgluon.errors import UsageError
+from hvdgluon.job import current_group
+from hvdgluon.state.initial_weights import equalize
+from hvdgluon.state.weights import in_common_order, named
+from hvdgluon.trainers.trainer import state_of
+
+
+def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
+    """Give every rank the root's weights. All ranks call it together.
+
+    Args:
+        params: a dict or list of Parameters or NDArrays. Parameters whose shapes are deferred on
+            every rank will initialise to equal values.
+        root_rank: the rank to copy from.
+        prefix: accepted for Horovod's sake. Calls need no distinct names here.
+    """
+    call = "broadcast_parameters"
+    group = current_group()
+    group.check_root(root_rank)
+    pairs = in_common_order(group, named(params, (Parameter, mx.nd.NDArray)), call)
+    equalize(group, [item for _, item in pairs if isinstance(item, Parameter)], root_rank, call)
+    arrays = {name: item for name, item in pairs if not isinstance(item, Parameter)}
+    if arrays:
+        for name, values in group.broadcast(arrays, root_rank, call).items():
+            if values.shape != arrays[name].shape:
+                raise UsageError(
+                    f"{name} has shape {arrays[name].shape} here and {values.shape} on the root. "
+                    "Build the same model on every rank."
+                )
+            values.copyto(arrays[name].as_nd_ndarray())
+
+
+def broadcast_optimizer_state(trainer: Any, root_rank: int = 0) -> None:
+    """Give every rank the root's optimizer state. All ranks call it together.
+
+    That is its arrays, update counts, learning rate, scheduler position, other attributes and
+    loss scale, whether or not the other ranks have any state yet.
+    """
+    state = state_of(trainer)
+    state.restore(current_group().on_root(state.capture, "broadcast_optimizer_state", root_rank))

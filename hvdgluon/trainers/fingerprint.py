@@ -1,0 +1,78 @@
+"""The check, in every step, that all ranks are about to apply the same update."""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+from mxnet.gluon import Trainer
+
+from hvdgluon.errors import JobError
+from hvdgluon.group.group import Group
+from hvdgluon.group.roll_call import by_rank
+from hvdgluon.internals.optimizers import gradient_scale
+from hvdgluon.state.optimizer import OptimizerState
+from hvdgluon.trainers.plan import Plan
+from hvdgluon.updates import settings
+
+
+class Fingerprint:
+    def __init__(self, trainer: Trainer, plan: Plan, state: OptimizerState) -> None:
+        self._trainer = trainer
+        self._plan = plan
+        self._state = state
+        self._steady: tuple = ()
+        self._steady_checksum = 0
+
+    def take(self) -> int:
+        steady = (self._hyperparameters(), self._multipliers(), self._plan.frozen)
+        if steady != self._steady:
+            self._steady = steady
+            hyperparameters, multipliers, frozen = steady
+            comparable = (_comparable(hyperparameters), [*map(_comparable, multipliers)], frozen)
+            self._steady_checksum = zlib.crc32(repr(comparable).encode())
+        return zlib.crc32(repr(self._moving()).encode(), self._steady_checksum)
+
+    def explain(self, group: Group, ranks: Sequence[int], call: str) -> JobError:
+        """All ranks call it together, once `ranks` have shown different fingerprints."""
+        own = self._moving() | self._hyperparameters()
+        for number, parameter in enumerate(self._state.parameters):
+            own[f"lr_mult of {parameter.name}"] = parameter.lr_mult
+            own[f"wd_mult of {parameter.name}"] = parameter.wd_mult
+            own[f"being frozen of {parameter.name}"] = number in self._plan.frozen
+        everyone = group.allgather(list(own.items()), call)
+        difference = "their settings"
+        for items in zip(*(everyone[rank] for rank in ranks), strict=False):
+            if len({value for _, value in items}) > 1:
+                values = {rank: value for rank, (_, value) in zip(ranks, items, strict=True)}
+                difference = f"{items[0][0]} ({by_rank(values)})"
+                break
+        return JobError(
+            f"The ranks would take different steps: they differ in {difference}. Make each change "
+            "to the learning rate, multipliers or grad_req on every rank. After load_states on one "
+            "rank, call hvdgluon.broadcast_optimizer_state(trainer) on all."
+        )
+
+    def _moving(self) -> dict[str, Any]:
+        optimizer = self._trainer.optimizer
+        return {
+            "the update count": int(optimizer.num_update),
+            "the learning rate": settings.current_rate(optimizer),
+            "the gradient scale": float(gradient_scale(self._trainer)),
+            "the checksum of the loaded state": self._state.waiting_checksum,
+        }
+
+    def _multipliers(self) -> list[tuple[float, float]]:
+        return settings.multipliers(self._trainer.optimizer)
+
+    def _hyperparameters(self) -> dict[str, Any]:
+        optimizer = self._trainer.optimizer
+        # A user's optimizer may keep attributes that rightly differ, such as a timing.
+        if settings.is_built_in(optimizer):
+            return settings.hyperparameters(optimizer)
+        return {"wd": optimizer.wd, "clip_gradient": optimizer.clip_gradient}
+
+
+def _comparable(values: Any) -> list:
+    """1 and 1.0 must give one fingerprint."""
+    items = [value for _, value in sorted(values.items())] if isinstance(values, dict) else values
+    return [value if value is None or isinstance(value, str) else float(value) for value in items]

@@ -1,0 +1,140 @@
+"""Keeps the flat buffer and the update path in step with parameters that may change."""
+
+import operator
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import Parameter
+
+from hvdgluon.errors import JobError
+from hvdgluon.gradients.layout import Layout, Spec
+from hvdgluon.gradients.window import Window
+from hvdgluon.group.roll_call import by_rank
+from hvdgluon.internals import parameters as internals
+from hvdgluon.state.weights import gather_summaries, share_weights
+from hvdgluon.trainers.options import Options
+from hvdgluon.updates.choose import open_path
+from hvdgluon.updates.path import Path, Training
+from hvdgluon.updates.plain import States
+
+
+class Plan:
+    """The layout only grows: a frozen parameter keeps its slot, so toggling costs nothing."""
+
+    def __init__(
+        self, training: Training, options: Options, order: Sequence[int], window: Window
+    ) -> None:
+        self.path: Path | None = None
+        self.trainable: list[int] = []
+        """The parameters that take a gradient and have been initialised."""
+        self.frozen: tuple[int, ...] = ()
+        self.unwritten_biases: list[int] = []
+        self._training = training
+        self._options = options
+        self._order = order
+        self._window = window
+        self._seen: list[Any] | None = None
+        self._fits = False
+        self._verified = False
+        self._slotless_states: States = {}
+
+    def refresh(self) -> bool:
+        """Follow what the user did to the parameters. False if the ranks must `agree` first."""
+        parameters = self._training.parameters
+        current = internals.gradient_lists(parameters)
+        if self._seen is None or not all(map(operator.is_, current, self._seen)):
+            self._window.make_gradients_add()
+            self.frozen = tuple(n for n, p in enumerate(parameters) if p.grad_req == "null")
+            self.trainable = [n for n, gradients in enumerate(current) if gradients is not None]
+            self._warn_of_unwritten_biases()
+            slots = self.path.local.layout.slots if self.path else {}
+            self._fits = self.path is not None and all(
+                n in slots and slots[n].spec == _spec(n, parameters[n]) for n in self.trainable
+            )
+            if self.path and self._fits:
+                self.path.local.attach()
+            self._seen = internals.gradient_lists(parameters)
+        return self._fits and self._verified
+
+    def agree(self, leader: int, call: str) -> None:
+        """Check that all ranks hold the same weights, and lay out the parameters that are new."""
+        training = self._training
+        numbers = [n for n in range(len(training.parameters)) if n not in self.frozen]
+        summaries = gather_summaries(training.group, training.parameters, numbers, call)
+        for number, held in summaries.items():
+            if len({summary.checksum for summary in held.values()}) > 1:
+                checksums = by_rank({rank: f"{s.checksum:08x}" for rank, s in held.items()})
+                raise JobError(
+                    f"The ranks hold different values of {training.parameters[number].name} "
+                    f"(checksums {checksums}), so their gradients do not belong together. After "
+                    "loading or initialising weights, call hvdgluon.broadcast_parameters(params)."
+                )
+        share_weights(training.group, training.parameters, summaries, leader, call)
+        self._verified = True
+        self.lay_out()
+
+    def lay_out(self) -> None:
+        """All ranks call it together, with the same parameters initialised."""
+        self.refresh()
+        if self._fits:
+            return
+        parameters = self._training.parameters
+        before = {spec.number: spec for spec in self.path.local.layout.specs} if self.path else {}
+        specs = before | {number: _spec(number, parameters[number]) for number in self.trainable}
+        states, changed_elsewhere = self.export()
+        vars(self._training.optimizer).update(changed_elsewhere)
+        # Last layer first: that is the order in which backward produces them.
+        layout = Layout(specs[number] for number in reversed(self._order) if number in specs)
+        with self._training.group.watchdog.during("Trainer"):
+            self.path = open_path(self._training, self._options, layout)
+        self._training.stats.path = self.path.name
+        self.restore(
+            {n: s for n, s in states.items() if before.get(n, specs.get(n)) == specs.get(n)}
+        )
+        self._seen = None
+        self.refresh()
+
+    def export(self) -> tuple[States, dict[str, Any]]:
+        states, changed_elsewhere = self.path.export() if self.path else ({}, {})
+        return self._slotless_states | states, changed_elsewhere
+
+    def restore(self, states: States) -> None:
+        assert self.path is not None
+        slots = self.path.local.layout.slots
+        self._slotless_states = {n: state for n, state in states.items() if n not in slots}
+        self.path.restore({n: state for n, state in states.items() if n in slots})
+
+    def _warn_of_unwritten_biases(self) -> None:
+        parameters = self._training.parameters
+        frozen = {parameters[n].name: parameters[n] for n in self.frozen}
+        found = [n for n in self.trainable if _gets_no_gradient(parameters[n], frozen)]
+        for number in set(found) - set(self.unwritten_biases):
+            warnings.warn(
+                f"{parameters[number].name} will not train: with oneDNN on, MXNet does not write "
+                "the bias gradient of a Dense layer whose weight is frozen. Freeze the bias too, "
+                "or set MXNET_MKLDNN_ENABLED=0.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.unwritten_biases = found
+
+
+def _spec(number: int, parameter: Parameter) -> Spec:
+    gradient = parameter.list_grad()[0]
+    dtype = np.dtype(gradient.dtype).name
+    return Spec(number, tuple(gradient.shape), dtype, gradient.stype != "default")
+
+
+def _gets_no_gradient(bias: Parameter, frozen: dict[str, Parameter]) -> bool:
+    weight = frozen.get(bias.name.removesuffix("bias") + "weight")
+    return (
+        weight is not None
+        and len(weight.shape or ()) == 2
+        and bias.list_ctx()[0].device_type == "cpu"
+        and os.environ.get("MXNET_MKLDNN_ENABLED", "1") != "0"
+        and mx.runtime.Features().is_enabled("MKLDNN")
+    )

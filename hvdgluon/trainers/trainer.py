@@ -1,0 +1,200 @@
+"""`Trainer`: a gluon.Trainer for any engine."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from mxnet import gluon
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.errors import UsageError
+from hvdgluon.gradients.window import Window
+from hvdgluon.group import roll_call as marks
+from hvdgluon.group.roll_call import Entry
+from hvdgluon.internals.parameters import is_initialized
+from hvdgluon.job import current_group
+from hvdgluon.randomness import draw_seed
+from hvdgluon.state import states_file
+from hvdgluon.state.initial_weights import equalize
+from hvdgluon.state.optimizer import OptimizerState
+from hvdgluon.state.weights import in_common_order, named
+from hvdgluon.stats import Stats
+from hvdgluon.trainers.joining import catch_up
+from hvdgluon.trainers.options import Options, check_parameters, check_ranks_agree, check_weight
+from hvdgluon.trainers.plan import Plan
+from hvdgluon.trainers.step import SharedStep
+from hvdgluon.updates.path import Training
+from hvdgluon.updates.settings import may_draw_random_numbers
+
+
+class Trainer(gluon.Trainer):
+    """Takes the steps of one process on the global batch, on any engine.
+
+    All ranks build it together, which gives them rank 0's weights. They also call `step`,
+    `allreduce_grads`, `update` and `flush` together.
+
+    Args:
+        params, optimizer, optimizer_params: as for gluon.Trainer.
+        accumulate: update, and communicate, once in this many calls of `step`.
+        clip_norm: scale the global mean gradient down to at most this norm.
+        compression: None, "fp16" or "powersgd", for what the engine carries.
+        shared_memory: whether ranks on one host meet in shared memory. By default they do.
+        update_on_kvstore: run the optimizer on the parameter servers. By default the workers do.
+    """
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: str | Optimizer,
+        optimizer_params: dict[str, Any] | None = None,
+        *,
+        accumulate: int = 1,
+        clip_norm: float | None = None,
+        compression: Any = None,
+        shared_memory: bool | None = None,
+        update_on_kvstore: bool | None = None,
+    ) -> None:
+        options = Options(
+            accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore)
+        )
+        pairs = named(params)
+        check_parameters([parameter for _, parameter in pairs], options)
+        group = current_group()
+        if options.update_on_kvstore:
+            group.backend.servers("update_on_kvstore=True")
+
+        pairs = in_common_order(group, pairs, "Trainer")
+        # Gluon numbers a dict's parameters by their sorted names, and a list's as they come.
+        is_dict = isinstance(params, Mapping | gluon.ParameterDict)
+        numbered = sorted(pairs, key=lambda pair: pair[0]) if is_dict else pairs
+        parameters = [parameter for _, parameter in numbered]
+        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        order = [numbers[id(parameter)] for _, parameter in pairs]
+        equalize(group, [parameter for _, parameter in pairs], 0, "Trainer")
+        super().__init__(parameters, optimizer, optimizer_params, kvstore=None)
+        check_ranks_agree(group, self._convention_name(), options, self.optimizer, parameters)
+
+        draws = group.size > 1 and may_draw_random_numbers(self.optimizer)
+        seed = group.broadcast(draw_seed(), 0, "Trainer") if draws else None
+        number = group.next_number()
+        self._training = Training(
+            group, number, parameters, self.optimizer, clip_norm, seed, Stats()
+        )
+        self._window = Window(parameters, accumulate)
+        self._plan = Plan(self._training, options, order, self._window)
+        self._state = OptimizerState(self, parameters, order, self._plan.export)
+        self._step = SharedStep(
+            self, self._training, self._plan, self._window, self._state, self._global_weight
+        )
+        self._batches = 0
+        group.members[number] = self._step
+        self._window.make_gradients_add()
+        if all(is_initialized(parameter) for parameter in parameters):
+            self._plan.lay_out()
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """This rank's counters so far. Any rank may read them alone."""
+        return asdict(self._training.stats)
+
+    def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Update the weights with the sum of all ranks' gradients, over the sum of their counts.
+
+        Args:
+            batch_size: the samples that this rank saw, or any other weight, zero included.
+            ignore_stale_grad: leave alone the parameters that backward reached on no rank.
+        """
+        weight = check_weight(batch_size)
+        self._batches += 1
+        self._window.ignore_stale_grad = ignore_stale_grad
+        self._plan.refresh()
+        if self._window.add(weight):
+            try:
+                self._step.run("step", ignore_stale_grad)
+            except Exception:
+                self._window.take_back(weight)  # so that the caller may mend things and try again
+                raise
+
+    def allreduce_grads(self) -> None:
+        """Leave the global gradient sum in every rank's `grad()`. Call `update` next."""
+        if self._window.length > 1:
+            raise UsageError(
+                "With accumulate, most steps have no global gradient to show. Use clip_norm, or "
+                "leave accumulate out and set grad_req='add' yourself."
+            )
+        self._step.run("allreduce_grads")
+
+    def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
+        """Apply the gradients of `allreduce_grads`, edits included. The arguments are `step`'s."""
+        Trainer.step(self, batch_size, ignore_stale_grad)
+
+    def flush(self) -> None:
+        """Apply an accumulation window that is not full, at its true weight."""
+        self._step.run("flush", self._window.ignore_stale_grad)
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        """Put it around a loop in which the ranks may have different numbers of batches.
+
+        A rank that has finished goes on applying the others' updates, so all leave with the same
+        weights. All ranks enter it together.
+        """
+        group = self._training.group
+        batches_before = self._batches
+        group.open_joins += 1
+        try:
+            yield
+        finally:
+            group.open_joins -= 1
+        while True:
+            entries = group.roll_call(Entry("join", self._training.number, marks.JOINED))
+            active = [entry for entry in entries if not entry.flags & marks.JOINED]
+            if not active:
+                break
+            group.members[active[0].subject].follow(entries)
+        self._leave_join(self._batches - batches_before)
+
+    def save_states(self, fname: str | os.PathLike) -> None:
+        """Write the optimizer's state, wherever it lives. Any rank may call it alone."""
+        states_file.save(self._state, fname)
+
+    def load_states(self, fname: str | os.PathLike, allow_pickle: bool = False) -> None:
+        """Read a file of `save_states`: on every rank, or on one and `broadcast_optimizer_state`.
+
+        Args:
+            allow_pickle: also accept a file of the stock trainers, which can run any code.
+        """
+        states_file.load(self._state, fname, allow_pickle)
+
+    def _leave_join(self, batches: int) -> None:
+        group, window = self._training.group, self._window
+        if group.size == 1:
+            return
+        everyone = group.allgather((batches, window.batches, window.weight), "join")
+        leader = max(range(group.size), key=lambda rank: everyone[rank][0])
+        catch_up(group, self, self._state, leader, behind=group.rank != leader, final=True)
+        # An open window goes on as one window of all ranks.
+        window.batches = max(open_batches for _, open_batches, _ in everyone)
+        window.weight = self._weight_after_join(window.weight, [w for _, _, w in everyone])
+
+    # What step()'s argument means. KVStoreTrainer overrides these.
+
+    def _convention_name(self) -> str:
+        return "Trainer"
+
+    def _global_weight(self, stepping: dict[int, float], waiting: dict[int, float]) -> float:
+        return sum(stepping.values()) + sum(waiting.values())
+
+    def _weight_after_join(self, own: float, everyone: list[float]) -> float:
+        return own
+
+
+def state_of(trainer: Any) -> OptimizerState:
+    if not isinstance(trainer, Trainer):
+        raise UsageError(
+            f"This needs one of hvdgluon's trainers, not a {type(trainer).__module__}."
+            f"{type(trainer).__name__}. Replace it with hvdgluon.Trainer."
+        )
+    return trainer._state  # noqa: SLF001 (our own attribute, kept out of the public API)

@@ -1,0 +1,1 @@
+"""Turning summed gradients into new weights, on the workers or on the servers."""

@@ -1,0 +1,45 @@
+"""What an optimizer's next update depends on, apart from its arrays."""
+
+from typing import Any
+
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.internals.optimizers import COUNT_ATTRIBUTES
+
+NOT_STATE = ("param_dict", "sym_info", "allow_np_array", *COUNT_ATTRIBUTES)
+"""Attributes that belong to this process's net, or that are kept per parameter."""
+PER_STEP = ("lr", "lr_scheduler", "num_update", "rescale_grad")
+
+_SCALARS = (type(None), bool, int, float, str)
+
+
+def is_built_in(optimizer: Optimizer) -> bool:
+    """A user's subclass may do anything, so only the exact class counts."""
+    return type(optimizer).__module__.startswith("mxnet.")
+
+
+def may_draw_random_numbers(optimizer: Optimizer) -> bool:
+    return not is_built_in(optimizer) or type(optimizer).__name__ == "SGLD"
+
+
+def current_rate(optimizer: Optimizer) -> float | None:
+    """None where the scheduler has no value, as an inverse square root has none at update 0."""
+    try:
+        return float(optimizer.learning_rate)
+    except (ArithmeticError, ValueError):
+        if optimizer.num_update > 0:
+            raise
+        return None
+
+
+def multipliers(optimizer: Optimizer) -> list[tuple[float, float]]:
+    return [(parameter.lr_mult, parameter.wd_mult) for parameter in optimizer.param_dict.values()]
+
+
+def hyperparameters(optimizer: Optimizer) -> dict[str, Any]:
+    """The scalar attributes, such as wd and momentum, that a user may change between steps."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, _SCALARS) and name not in PER_STEP
+    }
