@@ -33,7 +33,7 @@ constraints:
 	$(UV) venv --python '$(PYTHON)' .venv
 
 .venv/.packages: .venv/pyvenv.cfg pyproject.toml constraints.txt
-	$(UV) pip install --python .venv --constraint constraints.txt $(WITHOUT_DESKTOP_OPENCV) \
+	$(UV) pip install --compile-bytecode --python .venv --constraint constraints.txt $(WITHOUT_DESKTOP_OPENCV) \
 		--editable '.[dev]' opencv-python-headless
 	@touch $@
 

@@ -1,11 +1,61 @@
 """`python -m kvstore`: a server or the scheduler, as DMLC_ROLE says."""
 
+import ctypes
+import importlib.util
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from kvstore.commands import SECRET_VARIABLE, job_secret
+
+# MXNet imports these if it can, which takes half of its start-up and serves no server.
+_OPTIONAL_IMPORTS = ("cv2", "scipy", "sklearn")
+
+
+def main() -> None:
+    role, secret = os.environ.get("DMLC_ROLE"), job_secret()
+    if role == "scheduler":
+        _run_scheduler()
+    elif role == "server" and secret is not None:
+        _run_server(secret)
+    else:
+        sys.exit(
+            "A launcher starts this program, with DMLC_ROLE set to scheduler, or to server with "
+            f"the job's secret in {SECRET_VARIABLE}."
+        )
+
+
+def _run_scheduler() -> None:
+    """It is all C++, so it does without MXNet's Python package and starts seconds sooner."""
+    package = importlib.util.find_spec("mxnet")
+    assert package is not None and package.origin is not None
+    library = ctypes.CDLL(str(Path(package.origin).with_name("libmxnet.so")))
+    library.MXGetLastError.restype = ctypes.c_char_p
+    store = ctypes.c_void_p()
+    if library.MXKVStoreCreate(b"dist", ctypes.byref(store)) or library.MXKVStoreRunServer(
+        store, None, None
+    ):
+        sys.exit(library.MXGetLastError().decode())
+
+
+def _run_server(secret: bytes) -> None:
+    # A server waits for each operation anyway, so the threaded engine only adds hand-offs.
+    os.environ["MXNET_ENGINE_TYPE"] = "NaiveEngine"
+    # With the role set, importing MXNet would start a stock server and never return.
+    del os.environ["DMLC_ROLE"]
+    sys.modules.update(dict.fromkeys(_OPTIONAL_IMPORTS))  # type: ignore[arg-type]
+    import mxnet as mx
+
+    from kvstore.server import Server
+
+    for name in _OPTIONAL_IMPORTS:
+        del sys.modules[name]
+    with _without_stderr():  # the engine announces its kind
+        mx.nd.waitall()
+    os.environ["DMLC_ROLE"] = "server"
+    Server(mx.kv.create("dist"), secret).run()
 
 
 @contextmanager
@@ -18,28 +68,6 @@ def _without_stderr() -> Iterator[None]:
     finally:
         os.dup2(kept, 2)
         os.close(kept)
-
-
-def main() -> None:
-    # With the role set, importing MXNet would start a stock server and never return.
-    role = os.environ.pop("DMLC_ROLE", None)
-    secret = job_secret()
-    if role != "scheduler" and (role != "server" or secret is None):
-        sys.exit(
-            "A launcher starts this program, with DMLC_ROLE set to scheduler, or to server with "
-            f"the job's secret in {SECRET_VARIABLE}."
-        )
-    # A server waits for each operation anyway, so the threaded engine only adds hand-offs.
-    os.environ["MXNET_ENGINE_TYPE"] = "NaiveEngine"
-    import mxnet as mx
-
-    from kvstore.server import Server
-
-    with _without_stderr():  # the engine announces that choice
-        mx.nd.waitall()
-    os.environ["DMLC_ROLE"] = role
-    # The scheduler runs the same loop, and is sent no commands.
-    Server(mx.kv.create("dist"), secret or b"").run()
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ def as_numpy(array: mx.nd.NDArray) -> np.ndarray:
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
     dtype = np.dtype(array.dtype)
     memory = (ctypes.c_char * (int(array.size) * dtype.itemsize)).from_address(address.value or 0)
-    return np.frombuffer(memory, dtype)
+    return np.frombuffer(memoryview(memory), dtype)
 
 
 def wait_to_write(array: mx.nd.NDArray) -> None:

@@ -156,6 +156,7 @@ class SharedStep:
         if this.flags & marks.NEW_LAYOUT:
             self._plan.agree(this.active[0], this.call)
         uniform = len({entry.detail for entry in entries}) == 1
+        numbers: Collection[int]
         if some_joined or not uniform or this.flags & (marks.NEW_LAYOUT | marks.EMPTY):
             numbers, weights = self._confer(this)
         else:

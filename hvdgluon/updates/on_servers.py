@@ -14,11 +14,12 @@ from mxnet.optimizer import Optimizer
 
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.gradients.layout import Layout, allocate
-from hvdgluon.gradients.local import LocalGradients, classic
+from hvdgluon.gradients.local import LocalGradients
 from hvdgluon.gradients.norms import clipped_scale
 from hvdgluon.gradients.reducers import EngineReducer
 from hvdgluon.group import roll_call as marks
 from hvdgluon.internals.optimizers import count_update
+from hvdgluon.state.weights import set_weight
 from hvdgluon.updates import settings
 from hvdgluon.updates.path import Order, Path, Training
 from hvdgluon.updates.plain import States
@@ -120,10 +121,6 @@ class ServerPath(Path):
             if parameter.grad_req != "null":
                 yield number, parameter.list_data()[0].asnumpy()
 
-    def _set_weight(self, number: int, values: np.ndarray) -> None:
-        for weight in self._training.parameters[number].list_data():
-            classic(weight)[:] = values
-
     def _changed_hyperparameters(self) -> dict[str, Any]:
         current = settings.hyperparameters(self._training.optimizer)
         return {
@@ -214,7 +211,9 @@ class WholeTensorPath(ServerPath):
         self._pull()
         for number in order.numbers if finite else ():
             spec = self.local.layout.slots[number].spec
-            self._set_weight(number, self._wire[number][: spec.size].reshape(spec.shape))
+            set_weight(
+                training.parameters[number], self._wire[number][: spec.size].reshape(spec.shape)
+            )
         return finite
 
     def _clear_wire(self) -> None:

@@ -1,0 +1,1 @@
+"""Training loops that run unchanged as the reference and on every engine and path."""

@@ -1,0 +1,138 @@
+"""The promise: every engine and path takes the steps of one process running gluon.Trainer.
+
+Starting a job costs seconds, so each setting runs all cases in one job.
+"""
+
+import functools
+import tempfile
+import traceback
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from conformance import disagreements, loops, models, optimizers, states  # noqa: F401
+from conformance.world import CHECKS, PARITY, World
+
+import hvdgluon as hg
+
+
+class Setting(NamedTuple):
+    backend: str
+    workers: int
+    servers: int | None = None
+    options: dict = {}  # noqa: RUF012
+    env: dict = {}  # noqa: RUF012
+    stock_servers: bool = False
+    all_cases: bool = True
+
+
+ON_SERVERS = {"update_on_kvstore": True}
+# Every case runs on each path once. The other sizes run the cases that depend on the size.
+SETTINGS = {
+    "alone": Setting("local", 1),
+    "horovod-1": Setting("horovod", 1, all_cases=False),
+    "horovod-2": Setting("horovod", 2),
+    "horovod-3": Setting("horovod", 3, all_cases=False),
+    "horovod-4": Setting("horovod", 4, all_cases=False),
+    "kvstore-1": Setting("kvstore", 1, all_cases=False),
+    "kvstore-2-stock-servers": Setting("kvstore", 2, 1, stock_servers=True, all_cases=False),
+    "kvstore-3": Setting("kvstore", 3, 2),
+    "kvstore-4": Setting("kvstore", 4, 1, all_cases=False),
+    "on-servers-1": Setting("kvstore", 1, 1, ON_SERVERS, all_cases=False),
+    "on-servers-2": Setting("kvstore", 2, 2, ON_SERVERS),
+    "on-servers-3": Setting("kvstore", 3, 3, ON_SERVERS, all_cases=False),
+    "on-servers-4": Setting("kvstore", 4, 1, ON_SERVERS, all_cases=False),
+}
+AT_EVERY_SIZE = {
+    *("uneven_batches", "smaller_last_batch", "horovod_convention", "kvstore_convention"),
+    *("parameters_as_a_list", "rates_and_multipliers_change_adam", "allreduce_then_update"),
+    *("load_states_adam", "broadcast_optimizer_state_nadam", "accumulate_and_flush", "clip_norm"),
+    *("load_states_on_one_rank_alone_is_caught", "non_finite_step_is_skipped", "stale_gradients"),
+    *("join", "join_follows_active_ranks", "sparse_embedding_adam", "job_calls"),
+    "deferred_shapes_give_the_right_first_step",
+}
+
+
+def cases_of(setting):
+    cases = PARITY | CHECKS
+    assert AT_EVERY_SIZE.issubset(cases)
+    return {
+        name: case
+        for name, (case, applies, _) in cases.items()
+        if applies(setting) and (setting.all_cases or name in AT_EVERY_SIZE)
+    }
+
+
+def run_cases(setting, folder):
+    outcomes = {}
+    for name, case in cases_of(setting).items():
+        try:
+            outcomes[name] = case(World(setting.workers, folder, setting.options))
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        while not _meets_the_other_ranks():
+            pass
+    return outcomes
+
+
+def _meets_the_other_ranks():
+    """After a failure on some ranks, the others' calls fail until all have reached this one."""
+    try:
+        hg.job.current_group().barrier("end of case")
+    except RuntimeError as error:
+        if "different collective calls" not in str(error):
+            raise
+        return False
+    return True
+
+
+@functools.cache
+def job_outcomes(setting_name):
+    setting = SETTINGS[setting_name]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return hg.spawn(
+                run_cases,
+                setting.workers,
+                setting.backend,
+                setting.servers,
+                args=(setting, folder),
+                env=setting.env,
+                stock_servers=setting.stock_servers,
+                timeout=240,
+            )
+        except RuntimeError as error:
+            return str(error)
+
+
+def outcomes_of(setting_name, case):
+    outcomes = job_outcomes(setting_name)
+    assert not isinstance(outcomes, str), outcomes
+    failures = [f"rank {r}: {o[case]}" for r, o in enumerate(outcomes) if isinstance(o[case], str)]
+    assert not failures, "\n".join(failures)
+    return [outcome[case] for outcome in outcomes]
+
+
+@functools.cache
+def reference(case, size):
+    with tempfile.TemporaryDirectory() as folder:
+        world = World(size, folder)
+        return PARITY[case][0](world), world.initial
+
+
+@pytest.mark.parametrize(
+    ("setting", "case"),
+    [(name, case) for name, setting in SETTINGS.items() for case in cases_of(setting)],
+)
+def test_conformance(setting, case):
+    first, *others = outcomes_of(setting, case)
+    if case in CHECKS:  # it has asserted on each rank
+        return
+    expected, initial = reference(case, SETTINGS[setting].workers)
+    tolerance = PARITY[case][2]
+    for ours, theirs in zip(first, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+    for other in others:
+        assert all(map(np.array_equal, first, other)), "the ranks' weights differ"
+    moved = max(np.abs(after - before).max() for after, before in zip(first, initial, strict=False))
+    assert moved > 50 * tolerance
