@@ -13,7 +13,7 @@ from hvdgluon.backends.horovod import HorovodBackend
 from hvdgluon.backends.kvstore import KVStoreBackend
 from hvdgluon.backends.local import LocalBackend
 from hvdgluon.errors import UsageError
-from hvdgluon.group.exits import ExitHandler
+from hvdgluon.group.exits import leave_at_exit
 from hvdgluon.group.group import Group
 from hvdgluon.group.watchdog import Watchdog
 
@@ -137,7 +137,7 @@ def _join(mode: str, timeout: float) -> Group:
         backend = _start_backend(mode, timeout)
     group = Group(backend, watchdog)
     if backend.name != "local":
-        ExitHandler(group.leave)
+        leave_at_exit(group.leave)
     return group
 
 

@@ -9,6 +9,10 @@ import time
 
 import psutil
 import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 # Commands such as `python`, `hvdgluon` and `horovodrun` are this interpreter's.
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])

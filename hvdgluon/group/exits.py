@@ -1,6 +1,7 @@
 """Leaving a job: together when all went well, and at once when this process failed."""
 
 import atexit
+import inspect
 import logging
 import multiprocessing
 import os
@@ -23,51 +24,47 @@ def exit_now(status: int) -> NoReturn:
     os._exit(status)
 
 
-class ExitHandler:
-    """Create it after the engine has started, so that it runs before the engine's handlers."""
+class _NotedExit(SystemExit):
+    """An exit handler has no other way to learn the status that sys.exit was given."""
 
-    def __init__(self, leave_together: Callable[[], None]) -> None:
-        self._leave_together = leave_together
-        self._pid = os.getpid()
-        self._last_exit: SystemExit | None = None
-        self._earlier_error = getattr(sys, "last_value", None)
-        # An exit handler has no other way to learn the status.
-        self._plain_exit, sys.exit = sys.exit, self._exit
-        atexit.register(self._leave)
+    final_status = 0
 
-    def _exit(self, status: Any = None, /) -> NoReturn:
-        try:
-            self._plain_exit(status)
-        except SystemExit as request:
-            self._last_exit = request
-            raise
+    @property
+    def code(self) -> Any:  # type: ignore[override]
+        code = self.args[0]
+        frame = inspect.currentframe()
+        if frame and frame.f_back is None:  # the interpreter asks, so nothing has caught it
+            _NotedExit.final_status = code if isinstance(code, int) else int(code is not None)
+        return code
 
-    def _failure_status(self) -> int:
-        error = getattr(sys, "last_value", None)
-        # pytest and IPython set it too, for errors that they survive; those began below the top.
-        if error is not self._earlier_error and _reached_the_top(error):
-            return 130 if isinstance(error, KeyboardInterrupt) else 1
-        if self._last_exit is not None and _reached_the_top(self._last_exit):
-            code = self._last_exit.code
-            return code if isinstance(code, int) else int(code is not None)
-        return 0
 
-    def _leave(self) -> None:
-        if os.getpid() != self._pid:
+def _noted_exit(status: Any = None, /) -> NoReturn:
+    raise _NotedExit(status)
+
+
+def leave_at_exit(leave_together: Callable[[], None]) -> None:
+    """Call it after the engine has started, so that it runs before the engine's handlers."""
+    pid = os.getpid()
+
+    def leave() -> None:
+        if os.getpid() != pid:
             return
-        if status := self._failure_status():
+        if status := _NotedExit.final_status or _status_of_uncaught_error():
             exit_now(status)
         try:
-            self._leave_together()
+            leave_together()
         except JobError as error:
             print(error, file=sys.stderr)
             exit_now(1)
 
+    sys.exit = _noted_exit
+    atexit.register(leave)
 
-def _reached_the_top(error: BaseException | None) -> bool:
+
+def _status_of_uncaught_error() -> int:
+    error = getattr(sys, "last_value", None)
     trace = error.__traceback__ if error else None
-    return trace is not None and trace.tb_frame.f_back is None and _is_main(trace.tb_frame)
-
-
-def _is_main(frame: Any) -> bool:
-    return frame.f_globals.get("__name__") in ("__main__", "runpy")
+    # pytest and IPython set last_value too, for errors that they caught below the main module.
+    if trace is None or trace.tb_frame.f_globals.get("__name__") not in ("__main__", "runpy"):
+        return 0
+    return 130 if isinstance(error, KeyboardInterrupt) else 1

@@ -142,7 +142,7 @@ def gradient_stale_on_every_rank_raises(world):
     net = world.initialize(Branches())
     trainer = world.trainer(net)
     net.backward(batches()[0][0], np.arange(12) % 3)
-    with pytest.raises(UserWarning, match="branches_dense3_bias.*ignore_stale_grad"):
+    with pytest.raises(UserWarning, match=r"branches_dense3_bias.*ignore_stale_grad"):
         trainer.step(12)
     trainer.step(12, ignore_stale_grad=True)
     assert trainer.stats["samples"] == 12 * world.size
@@ -325,5 +325,5 @@ def float64_on_the_servers_is_refused(world):
     net = mlp()
     net.cast("float64")
     net.initialize()
-    with pytest.raises(ValueError, match="float64.*update_on_kvstore=False"):
+    with pytest.raises(ValueError, match=r"float64.*update_on_kvstore=False"):
         hg.Trainer(net.collect_params(), "sgd", update_on_kvstore=True)

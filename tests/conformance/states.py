@@ -21,7 +21,7 @@ def build(name):
 
 
 def resumed(world, name, only_on):
-    """The reference runs straight through. The job saves on its last rank alone, and starts anew."""
+    """The reference runs straight through. The job saves on one rank alone, and starts anew."""
     data = batches([12] * 6)
     net = world.initialize(mlp())
     trainer = world.trainer(net, build(name))

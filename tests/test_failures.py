@@ -1,0 +1,52 @@
+"""A job whose rank fails ends, and names that rank. The stock engines hang."""
+
+import sys
+
+import pytest
+
+from hvdgluon.launch import JobSpec, run_job
+from hvdgluon.launch.failures import ProcessFailedError
+
+SCRIPT = """
+import os, signal, sys, time
+import hvdgluon as hg
+from mxnet import autograd, gluon, nd
+
+job = hg.init()
+net = gluon.nn.Dense(2, in_units=3)
+net.initialize()
+trainer = hg.Trainer(net.collect_params(), "sgd")
+for step in range(100):
+    if step == 3 and job.rank == 1:
+        print("the fault fires")
+        {fault}
+    with autograd.record():
+        loss = net(nd.ones((1, 3)))
+    loss.backward()
+    trainer.step(1)
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "fault", "status", "words"),
+    [
+        ("kvstore", "raise KeyError('no such label')", 1, "no such label"),
+        ("kvstore", "os.kill(os.getpid(), signal.SIGKILL)", -9, "SIGKILL"),
+        ("kvstore", "sys.exit(3)", 3, "status 3"),
+        ("horovod", "raise KeyError('no such label')", 1, "no such label"),
+        ("horovod", "os.kill(os.getpid(), signal.SIGKILL)", -9, "SIGKILL"),
+    ],
+)
+def test_a_failing_worker_ends_the_job(backend, fault, status, words):
+    spec = JobSpec([sys.executable, "-c", SCRIPT.format(fault=fault)], 2, backend)
+    with pytest.raises(ProcessFailedError, match=words) as caught:
+        run_job(spec, output=lambda line: None, timeout=60)
+    assert (caught.value.role, caught.value.rank, caught.value.status) == ("worker", 1, status)
+    assert "the fault fires" in caught.value.last_lines
+
+
+@pytest.mark.parametrize("backend", ["horovod", "kvstore"])
+def test_a_worker_that_finishes_early_ends_the_job(backend):
+    spec = JobSpec([sys.executable, "-c", SCRIPT.format(fault="break")], 2, backend)
+    with pytest.raises(ProcessFailedError, match=r"ended on rank 1.*trainer\.join"):
+        run_job(spec, output=lambda line: None, timeout=60)
