@@ -10,6 +10,7 @@ import typer
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, run_job
 from hvdgluon.launch.spec import Backend
+from hvdgluon.units import parse_bandwidth
 
 # Options after the command's first word are the command's own, with or without `--`.
 COMMAND_TAKES_THE_REST = {"allow_interspersed_args": False}
@@ -45,6 +46,13 @@ def run(
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="End the job after this long.")
     ] = None,
+    bandwidth: Annotated[
+        str | None,
+        typer.Option(
+            metavar="RATE",
+            help="Make each worker and server a host behind a link of this rate, such as 100Mbit.",
+        ),
+    ] = None,
 ) -> None:
     """Run a command as a job on this host.
 
@@ -58,6 +66,7 @@ def run(
         stock_servers,
         env=_parse_variables("--env", env, "="),
         pin_cores=pin,
+        bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
     )
     _run_until_interrupted(spec, timeout)
 

@@ -27,15 +27,17 @@ class Child:
         self._last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
         self._report, report_writer = os.pipe()
         cores = ",".join(map(str, process.cores))
+        namespace = [] if process.network_namespace is None else [process.network_namespace]
+        settings = [str(report_writer), cores, "".join(map(str, namespace))]
         try:
             self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", _KEEPER, str(report_writer), cores, *process.command],
+                [sys.executable, "-I", "-S", _KEEPER, *settings, *process.command],
                 env=process.env,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[report_writer],
+                pass_fds=[report_writer, *namespace],
                 start_new_session=True,  # Ctrl-C reaches only the launcher: one message, not N
             )
         except BaseException:

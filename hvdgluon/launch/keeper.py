@@ -1,6 +1,8 @@
 """The parent of one process of a job, which sees to it that nothing outlives the job.
 
-    python -I -S keeper.py REPORT_FD CORES COMMAND...
+    python -I -S keeper.py REPORT_FD CORES NETWORK_NAMESPACE_FD COMMAND...
+
+CORES and NETWORK_NAMESPACE_FD may be empty, to keep those of the launcher.
 
 It runs the command and writes the exit status to REPORT_FD. Then, or as soon as its standard
 input closes or speaks, it ends every descendant. The kernel closes that pipe when the launcher
@@ -17,11 +19,12 @@ import time
 
 GRACE_SECONDS = 2.0  # from SIGTERM to SIGKILL
 _PR_SET_CHILD_SUBREAPER = 36
+_CLONE_NEWNET = 0x40000000
 _CANNOT_EXECUTE = 126  # as in a shell
 
 
 def main() -> None:
-    report, cores, command = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
+    report, cores, namespace, command = int(sys.argv[1]), sys.argv[2], sys.argv[3], sys.argv[4:]
     os.set_inheritable(report, False)
     # Orphans, daemons in sessions of their own included, become our children and not init's.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -29,13 +32,25 @@ def main() -> None:
         os.sched_setaffinity(0, map(int, cores.split(",")))
     signals = _signal_pipe()
     try:
-        status = _run(command, signals)
+        status = _run(command, signals) if _enter(namespace) else _CANNOT_EXECUTE
         if status is not None:
             # Before the clean-up, so that the launcher sees deaths in their true order.
             with contextlib.suppress(BrokenPipeError):
                 os.write(report, str(status).encode())
     finally:
         _end_descendants()
+
+
+def _enter(namespace: str) -> bool:
+    """Whether the command may start: it must never run in the wrong network."""
+    if not namespace:
+        return True
+    failed = ctypes.CDLL(None, use_errno=True).setns(int(namespace), _CLONE_NEWNET)
+    if failed:
+        reason = os.strerror(ctypes.get_errno())
+        print(f"Cannot enter the lab's network: {reason}. Run as root.", file=sys.stderr)
+    os.close(int(namespace))
+    return not failed
 
 
 def _signal_pipe() -> int:

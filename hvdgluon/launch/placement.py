@@ -1,9 +1,10 @@
-"""Which processes a job has, and the cores that each may use."""
+"""Which processes a job has, the host of each, and the cores that each may use."""
 
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -15,8 +16,20 @@ LOOPBACK = "127.0.0.1"
 
 
 @dataclass(frozen=True)
+class Host:
+    """Where the job's other hosts reach this one, and its interface that has that address."""
+
+    address: str = LOOPBACK
+    interface: str = "lo"
+
+
+@dataclass(frozen=True)
 class Slot:
-    """The place of one process. `local_rank` and `local_size` count its role on its host."""
+    """The place of one process.
+
+    `local_rank` and `local_size` count its role on its host. `cross_rank` and `cross_size` count
+    the hosts that have a process of its role and local rank, as Horovod does.
+    """
 
     role: Role
     rank: int
@@ -24,8 +37,9 @@ class Slot:
     local_size: int
     threads: int
     cores: tuple[int, ...] = ()  # empty: not pinned
-    address: str = LOOPBACK
-    interface: str = "lo"
+    host: Host = Host()
+    cross_rank: int = 0
+    cross_size: int = 1
 
     @property
     def name(self) -> str:
@@ -60,6 +74,27 @@ def place(spec: JobSpec, cores: Sequence[int], quota: int | None = None) -> list
     if servers:
         slots.append(Slot("scheduler", rank=0, local_rank=0, local_size=1, threads=1))
     return slots
+
+
+def assign_hosts(slots: Sequence[Slot], hosts: Sequence[Host]) -> list[Slot]:
+    """Move each slot to the host at the same index, and count local and cross ranks anew."""
+    on_host: Counter[tuple[Role, Host]] = Counter()
+    across_hosts: Counter[tuple[Role, int]] = Counter()
+    moved = []
+    for slot, host in zip(slots, hosts, strict=True):
+        local_rank = on_host[slot.role, host]
+        cross_rank = across_hosts[slot.role, local_rank]
+        moved.append(replace(slot, host=host, local_rank=local_rank, cross_rank=cross_rank))
+        on_host[slot.role, host] += 1
+        across_hosts[slot.role, local_rank] += 1
+    return [
+        replace(
+            slot,
+            local_size=on_host[slot.role, slot.host],
+            cross_size=across_hosts[slot.role, slot.local_rank],
+        )
+        for slot in moved
+    ]
 
 
 def _allowed_cores() -> list[int]:

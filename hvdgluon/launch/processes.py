@@ -44,6 +44,7 @@ class ProcessSpec:
     command: tuple[str, ...]
     env: Mapping[str, str] = field(repr=False)  # holds the job's secret
     cores: tuple[int, ...] = ()
+    network_namespace: int | None = None  # a descriptor; None is the launcher's own
 
 
 def describe_processes(

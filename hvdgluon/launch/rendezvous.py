@@ -2,9 +2,9 @@
 
 import secrets
 import socket
+import socketserver
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.placement import Slot
@@ -30,6 +30,7 @@ class Rendezvous:
 
 
 def open_rendezvous(spec: JobSpec, address: str) -> Rendezvous:
+    """It lives in the network namespace of the calling thread, whichever thread uses it later."""
     if spec.backend == "horovod":
         return _GlooRendezvous(spec, address)
     if spec.backend == "kvstore":
@@ -65,6 +66,9 @@ class _GlooRendezvous(Rendezvous):
             daemon_threads = True
             request_queue_size = socket.SOMAXCONN
 
+            def server_bind(self) -> None:
+                socketserver.TCPServer.server_bind(self)  # HTTPServer's also waits for DNS
+
             def handle_error(self, request: object, client_address: object) -> None:
                 """A rank that dies in mid-request is reported by the supervisor."""
 
@@ -81,15 +85,15 @@ class _GlooRendezvous(Rendezvous):
             "HOROVOD_CPU_OPERATIONS": "gloo",
             "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
             "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
-            "HOROVOD_GLOO_IFACE": slot.interface,
-            "HOROVOD_HOSTNAME": slot.address,
+            "HOROVOD_GLOO_IFACE": slot.host.interface,
+            "HOROVOD_HOSTNAME": slot.host.address,
             "HOROVOD_RANK": str(slot.rank),
             "HOROVOD_SIZE": str(self._size),
             "HOROVOD_LOCAL_RANK": str(slot.local_rank),
             "HOROVOD_LOCAL_SIZE": str(slot.local_size),
-            "HOROVOD_CROSS_RANK": str(slot.rank // slot.local_size),
-            "HOROVOD_CROSS_SIZE": str(self._size // slot.local_size),
-            "NCCL_SOCKET_IFNAME": slot.interface,
+            "HOROVOD_CROSS_RANK": str(slot.cross_rank),
+            "HOROVOD_CROSS_SIZE": str(slot.cross_size),
+            "NCCL_SOCKET_IFNAME": slot.host.interface,
         }
 
     def abandoned_by(self, finished: Sequence[Slot], running: Sequence[Slot]) -> Slot | None:
@@ -118,6 +122,8 @@ class _SchedulerRendezvous(Rendezvous):
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reservation.bind((address, 0))
         self._address, self._port = self._reservation.getsockname()
+        # Opened now, because the file keeps showing the namespace in which it was opened.
+        self._tcp_table = open("/proc/thread-self/net/tcp", "rb", buffering=0)  # noqa: SIM115
 
     def variables(self, slot: Slot) -> dict[str, str]:
         variables = {
@@ -126,7 +132,7 @@ class _SchedulerRendezvous(Rendezvous):
             "DMLC_PS_ROOT_PORT": str(self._port),
             "DMLC_NUM_WORKER": str(self._spec.workers),
             "DMLC_NUM_SERVER": str(self._spec.server_count),
-            "DMLC_NODE_HOST": slot.address,
+            "DMLC_NODE_HOST": slot.host.address,
         }
         if slot.role != "scheduler" and not self._spec.stock_servers:
             variables["KVSTORE_SECRET"] = self._secret
@@ -136,15 +142,16 @@ class _SchedulerRendezvous(Rendezvous):
         # Each node keeps one connection to the scheduler from joining until the final barrier,
         # which none passes alone. Any beyond the servers' is a worker that cannot finish now.
         servers = sum(slot.role == "server" for slot in running)
-        if finished and _connections_to(self._port) > servers:
+        if finished and self._count_connections() > servers:
             return finished[0]
         return None
 
     def close(self) -> None:
         self._reservation.close()
+        self._tcp_table.close()
 
-
-def _connections_to(port: int) -> int:
-    established = "01"
-    rows = map(str.split, Path("/proc/net/tcp").read_text().splitlines()[1:])
-    return sum(row[1].endswith(f":{port:04X}") and row[3] == established for row in rows)
+    def _count_connections(self) -> int:
+        established = "01"
+        self._tcp_table.seek(0)
+        rows = map(str.split, self._tcp_table.readall().decode().splitlines()[1:])
+        return sum(row[1].endswith(f":{self._port:04X}") and row[3] == established for row in rows)

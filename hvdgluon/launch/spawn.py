@@ -14,6 +14,7 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import spawned
 from hvdgluon.launch.local import run_job
 from hvdgluon.launch.spec import Backend, JobSpec
+from hvdgluon.units import parse_bandwidth
 
 Result = TypeVar("Result")
 
@@ -28,12 +29,16 @@ def spawn(
     env: Mapping[str, str] | None = None,
     timeout: float | None = None,
     stock_servers: bool = False,
+    bandwidth: str | float | None = None,
+    _lab_hosts: Sequence[int] | None = None,
 ) -> list[Result]:
     """Run `fn(*args)` on every rank of a new job, and return the results in rank order.
 
     `fn` runs in fresh processes and calls `hvdgluon.init()` itself. It may be a closure or come
     from a notebook. If a rank raises or dies, or `timeout` seconds pass, the whole job ends and
     this raises a `JobError` with that rank's last lines.
+
+    `bandwidth`, such as "100Mbit" or a number of bits a second, runs the job in the network lab.
     """
     call = _pickle_call(fn, args)
     search_path = [os.path.abspath(entry) for entry in sys.path]
@@ -51,6 +56,8 @@ def spawn(
             stock_servers,
             env=env or {},
             server_env={} if "PYTHONPATH" in (env or {}) else server_env,
+            bandwidth=parse_bandwidth(bandwidth) if isinstance(bandwidth, str) else bandwidth,
+            lab_hosts=_lab_hosts,
         )
         run_job(spec, timeout=timeout)
         return [_load_result(folder, rank) for rank in range(workers)]

@@ -6,8 +6,12 @@ from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from hvdgluon.errors import UsageError
+from hvdgluon.units import format_bandwidth
 
 Backend = Literal["horovod", "kvstore", "local"]
+
+# Bits a second. On slower links the engines time out while they connect.
+_SLOWEST_LINK, _FASTEST_LINK = 1e5, 1e12
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,10 @@ class JobSpec:
 
     `backend="local"` is one plain process. `servers` (default 1) and `stock_servers` belong to
     the kvstore. `env` reaches every process; `worker_env` and `server_env` override it by role.
+
+    `bandwidth`, in bits a second, runs the job in the network lab, where each worker and server is
+    a host behind a link of that rate. `lab_hosts` groups the workers instead: `(2, 1)` puts ranks
+    0 and 1 on one host and rank 2 on another. Without `bandwidth`, its links are not shaped.
     """
 
     command: Sequence[str]
@@ -27,6 +35,8 @@ class JobSpec:
     worker_env: Mapping[str, str] = field(default_factory=dict)
     server_env: Mapping[str, str] = field(default_factory=dict)
     pin_cores: bool = True
+    bandwidth: float | None = None
+    lab_hosts: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         _check_command(self.command)
@@ -48,6 +58,14 @@ class JobSpec:
             )
         for variables in (self.env, self.worker_env, self.server_env):
             _check_variables(variables)
+        if self.bandwidth is not None:
+            _check_bandwidth(self.bandwidth)
+        if self.lab_hosts is not None:
+            _check_lab_hosts(self.lab_hosts, self.workers)
+
+    @property
+    def in_lab(self) -> bool:
+        return self.bandwidth is not None or self.lab_hosts is not None
 
     @property
     def server_count(self) -> int:
@@ -68,6 +86,28 @@ def _check_command(command: Sequence[str]) -> None:
 def _check_count(name: str, count: int) -> None:
     if not isinstance(count, int) or count < 1:
         raise UsageError(f"The number of {name} must be a whole number, 1 or more, not {count!r}.")
+
+
+def _check_bandwidth(bandwidth: float) -> None:
+    if not isinstance(bandwidth, int | float):
+        raise UsageError(
+            f"The bandwidth must be a number of bits a second, not {bandwidth!r}. "
+            "Read text with hvdgluon.units.parse_bandwidth()."
+        )
+    if not _SLOWEST_LINK <= bandwidth <= _FASTEST_LINK:
+        raise UsageError(
+            f"The network lab has no links of {format_bandwidth(bandwidth)}. Choose a bandwidth "
+            f"from {format_bandwidth(_SLOWEST_LINK)} to {format_bandwidth(_FASTEST_LINK)}."
+        )
+
+
+def _check_lab_hosts(lab_hosts: Sequence[int], workers: int) -> None:
+    if not isinstance(lab_hosts, tuple | list):
+        raise UsageError(f"lab_hosts lists each host's workers, like (2, 1), not {lab_hosts!r}.")
+    for count in lab_hosts:
+        _check_count("workers on a lab host", count)
+    if sum(lab_hosts) != workers:
+        raise UsageError(f"lab_hosts must add up to the {workers} workers, unlike {lab_hosts!r}.")
 
 
 def _check_variables(variables: Mapping[str, str]) -> None:
