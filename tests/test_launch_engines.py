@@ -52,14 +52,19 @@ def sum_and_survey(backend, launcher_pid):
     listening = [socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN]
     command_lines = " ".join(word for process in job for word in process.cmdline())
     assert os.environ.get("KVSTORE_SECRET", "\0") not in command_lines
-    total(0)  # nobody leaves during another's survey
+    first_worker = int(total(0 if my_rank() else os.getpid()))  # nobody leaves during a survey
+    del total  # the kvstore's final barrier
+    if backend == "kvstore" and my_rank() == 1:
+        while psutil.pid_exists(first_worker):
+            time.sleep(0.05)
+        time.sleep(5)  # longer than the launcher's patience with a worker that left early
     return my_rank(), result, listening
 
 
 @pytest.mark.parametrize(
     ("backend", "servers", "listeners"), [("horovod", None, 1), ("kvstore", 2, 5)]
 )
-def test_ranks_meet_on_loopback_only(backend, servers, listeners):
+def test_ranks_meet_on_loopback_only_and_may_finish_apart(backend, servers, listeners):
     results = hg.spawn(
         sum_and_survey,
         2,
@@ -106,15 +111,6 @@ def test_a_worker_that_never_joins_ends_the_job(backend):
 
     with pytest.raises(ProcessFailedError, match="worker 1 exited with status 0 while"):
         hg.spawn(train, 2, backend, timeout=TIMEOUT, stock_servers=backend == "kvstore")
-
-
-def test_kvstore_workers_may_finish_at_different_times():
-    code = "import mxnet; mxnet.kv.create('dist_sync')"
-    script = '"$0" -c "$1" && sleep $((HVDGLUON_RANK * 5)) && echo done'
-    lines = []
-    spec = JobSpec(["sh", "-c", script, sys.executable, code], 2, "kvstore", stock_servers=True)
-    run_job(spec, output=lines.append, timeout=TIMEOUT)
-    assert lines[-1] == "[worker 1] done"
 
 
 def test_a_kvstore_worker_that_raises_skips_the_final_barrier():

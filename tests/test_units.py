@@ -1,0 +1,63 @@
+"""Quantities as people type them."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvdgluon.errors import UsageError
+from hvdgluon.units import format_bandwidth, parse_bandwidth
+
+
+@pytest.mark.parametrize(
+    ("text", "bits"),
+    [
+        ("100Mbit", 1e8),
+        ("100mbit", 1e8),
+        ("10 Gbps", 1e10),
+        ("10gbps", 1e10),
+        ("10Gb", 1e10),
+        ("10Gb/s", 1e10),
+        (" 10Gbit/s\n", 1e10),
+        ("1.25GB/s", 1e10),
+        ("1.25 GBps", 1e10),
+        (".5 Mbytes/sec", 4e6),
+        ("1MiB/s", 8 * 2**20),
+        ("2.5e8 bps", 2.5e8),
+    ],
+)
+def test_spellings(text, bits):
+    assert parse_bandwidth(text) == bits
+
+
+@pytest.mark.parametrize("text", ["10", "10G", "10gb", "10GB", "10gb/s", "10GBPS"])
+def test_an_ambiguous_bandwidth_shows_both_readings(text):
+    with pytest.raises(UsageError, match=r"ambiguous.* 10Gbit .* 10GB/s "):
+        parse_bandwidth(text)
+
+
+@pytest.mark.parametrize("text", ["", "fast", "-1Mbit", "0Mbit", "1e999bit", "1,5Gbit", "5ms", 10])
+def test_other_mistakes_show_examples(text):
+    with pytest.raises(UsageError, match="100Mbit"):
+        parse_bandwidth(text)
+
+
+def test_formatting_picks_the_prefix():
+    rates = [9600, 1e8, 999_999_999, 2.5e9]
+    assert list(map(format_bandwidth, rates)) == ["9.6kbit", "100Mbit", "1Gbit", "2.5Gbit"]
+
+
+@given(st.floats(1e-3, 1e18))
+def test_what_is_formatted_reads_back(bits):
+    text = format_bandwidth(bits)
+    assert parse_bandwidth(text) == pytest.approx(bits, rel=1e-5)
+    assert parse_bandwidth(text.replace("bit", "B/s")) == 8 * parse_bandwidth(text)
+
+
+@given(st.text() | st.from_regex(r"[0-9.e]{1,5} ?[kKmMgG]?[iI]?[bB]?(it|ps|/s)?", fullmatch=True))
+def test_any_text_is_read_or_refused(text):
+    try:
+        bits = parse_bandwidth(text)
+    except UsageError as error:
+        assert repr(text) in str(error)
+    else:
+        assert 0 < bits < float("inf")
