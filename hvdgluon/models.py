@@ -120,7 +120,12 @@ _BUILT_IN: dict[str, Callable[[Shape, int], Block]] = {
     "cnn": _cnn,
     "deep": _dense([64] * 50, "tanh"),
     "wide": _dense([2048] * 3, "relu"),
+    "huge": _dense([6880] * 3, "relu"),  # ten times the weights of wide
 }
+
+
+def is_built_in(name: str) -> bool:
+    return name in _BUILT_IN
 
 
 def _user_model(target: str, shape: Shape, classes: int) -> Block:

@@ -17,7 +17,8 @@ from hvdgluon.compare.table import print_table
 from hvdgluon.errors import UsageError
 
 SAMPLE = Path(__file__).parent / "samples" / "results-1.json"
-NAMES = ["reference", "stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
+ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
+NAMES = ["reference", *ENGINE_RUNS, "hvdgluon-shared"]
 TRAINING = Training("mlp", "digits", epochs=1, batch_size=64, learning_rate=0.03, seed=0)
 
 USER_CODE = """
@@ -28,7 +29,7 @@ def data():
     x = np.random.normal(size=(200, 5))
     return x, x[:, 0] > 0
 def model(classes):
-    if "HOROVOD_RANK" in os.environ:
+    if os.environ.get("HOROVOD_SIZE") == "1":
         raise RuntimeError("[bold]no ring[/bold]")
     net = nn.HybridSequential()
     net.add(nn.Dense(8), nn.BatchNorm(), nn.Dense(classes))
@@ -60,8 +61,19 @@ def test_the_table_and_the_file_list_every_run(comparison):
         ("kvstore", True, 2, 1),
         ("horovod", False, 2, 0),
         ("kvstore", False, 2, 1),
+        ("horovod", False, 2, 0),
     ]
     assert all(name in printed for name in [*NAMES, "out[x]"])
+
+
+def test_only_the_shared_memory_row_bypasses_the_engines(comparison):
+    *stock, horovod, kvstore, shared = (run["path"] for run in comparison[1]["runs"])
+    assert stock == [None] * 3
+    assert ["shared" in path for path in (horovod, kvstore, shared)] == [False, False, True]
+
+
+def test_separate_hosts_have_no_shared_memory_row():
+    assert [run.name for run in standard_runs(2, 1, one_host=False)] == ENGINE_RUNS
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -85,12 +97,14 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
     code.write_text(USER_CODE)
     training = replace(TRAINING, model=f"{code}:model", data=f"{code}:data")
 
-    results = run_comparison(training, standard_runs(2, 1)[:2], tmp_path)
+    runs = [standard_runs(1, 1)[0], replace(standard_runs(2, 1)[0], name="next")]
 
-    _, horovod, kvstore = results.runs
-    assert horovod.step_ms is None
-    assert kvstore.error is None
-    assert kvstore.max_weight_error > 1e-5  # batch norm
+    results = run_comparison(training, runs, tmp_path)
+
+    _, failed, following = results.runs
+    assert failed.step_ms is None
+    assert following.error is None
+    assert following.max_weight_error > 1e-5  # batch norm
     assert read_results(tmp_path / "results.json") == results
     console = Console(file=io.StringIO(), markup=False)
     print_table(results, console)
@@ -105,6 +119,7 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
         (["--model", "absent:net"], "no module 'absent'"),
         (["--workers", "0"], "--workers must be at least 1"),
         (["--workers", "3", "--batch-size", "2"], "Raise --batch-size"),
+        (["--bandwidth", "fast"], "100Mbit"),
         (["--lr", "nan"], "--lr must be a positive number"),
     ],
 )
@@ -129,11 +144,13 @@ def test_warm_up_is_left_out_of_the_step_time():
     assert median_step_seconds([9.0]) == 9.0
 
 
-def test_format_1_is_read_and_written_unchanged(tmp_path):
+def test_format_1_is_read_and_written_with_only_fields_added(tmp_path):
     results = read_results(SAMPLE)
-    assert [run.name for run in results.runs] == NAMES
+    assert [run.name for run in results.runs] == ["reference", *ENGINE_RUNS]
     write_results(results, tmp_path / "results.json")
-    assert (tmp_path / "results.json").read_text() == SAMPLE.read_text()
+    expected = json.loads(SAMPLE.read_text()) | {"bandwidth": None}
+    expected["runs"] = [run | {"shared_memory": False, "path": None} for run in expected["runs"]]
+    assert json.loads((tmp_path / "results.json").read_text()) == expected
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from hvdgluon.cli.bench import bench
 from hvdgluon.cli.compare import compare
 from hvdgluon.cli.run import COMMAND_TAKES_THE_REST, launch, run
 from hvdgluon.cli.setup import setup
@@ -26,6 +27,7 @@ def _new_app() -> typer.Typer:
 app = _new_app()
 app.command(context_settings=COMMAND_TAKES_THE_REST)(run)
 app.command()(compare)
+app.command()(bench)
 app.command()(setup)
 
 

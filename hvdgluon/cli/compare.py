@@ -5,6 +5,22 @@ from typing import Annotated
 
 import typer
 
+BANDWIDTH_HELP = "Give each process a host of its own behind a link of this rate, such as 100Mbit."
+
+
+def lab_bandwidth(text: str | None) -> float | None:
+    """Bits a second. A lab that cannot start is one error here, and not a failure in every row."""
+    if text is None:
+        return None
+    from hvdgluon.launch.lab import check_available
+    from hvdgluon.launch.spec import JobSpec
+    from hvdgluon.units import parse_bandwidth
+
+    bandwidth = parse_bandwidth(text)
+    JobSpec(["python"], 1, bandwidth=bandwidth)  # raises if no link can have this rate
+    check_available()
+    return bandwidth
+
 
 def compare(
     model: Annotated[
@@ -23,6 +39,7 @@ def compare(
     batch_size: Annotated[int, typer.Option(help="The global batch, over all workers.")] = 64,
     lr: Annotated[float, typer.Option(help="Learning rate of SGD with momentum.")] = 0.03,
     seed: Annotated[int, typer.Option(help="Fixes the initial weights and the batches.")] = 0,
+    bandwidth: Annotated[str | None, typer.Option(help=BANDWIDTH_HELP)] = None,
     timeout: Annotated[
         float | None, typer.Option(help="Seconds after which a run counts as failed.")
     ] = None,
@@ -36,9 +53,10 @@ def compare(
 
     results = run_comparison(
         Training(model, data, epochs, batch_size, lr, seed),
-        standard_runs(workers, servers),
+        standard_runs(workers, servers, one_host=bandwidth is None),
         out,
         timeout=timeout,
+        bandwidth=lab_bandwidth(bandwidth),
         progress=lambda line: typer.echo(line, err=True),
     )
     print_table(results)

@@ -21,15 +21,20 @@ def run_comparison(
     out: Path,
     *,
     timeout: float | None = None,
+    bandwidth: float | None = None,
     progress: Callable[[str], None] = lambda line: None,
 ) -> Results:
-    """Measure the reference and `runs`, rewriting `out/results.json` as each one ends."""
+    """Measure the reference and `runs`, rewriting `out/results.json` as each one ends.
+
+    `bandwidth`, in bits a second, puts the distributed runs in the network lab.
+    """
     if timeout is not None and not timeout > 0:
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout}.")
     runs = [REFERENCE, *runs]
     with tempfile.TemporaryDirectory(prefix="hvdgluon-compare-") as name:
         folder = Path(name)
         results = _prepare(training, max(run.workers for run in runs), folder)
+        results.bandwidth = bandwidth
         _check_writable(out)
         reference = None
         for number, run in enumerate(runs, start=1):
@@ -42,6 +47,7 @@ def run_comparison(
                 workspace if run is REFERENCE else reference,
                 threads=results.threads_per_rank,
                 timeout=timeout,
+                bandwidth=bandwidth,
             )
             if run is REFERENCE and result.max_weight_error is not None:
                 reference = workspace

@@ -23,11 +23,12 @@ def measure_run(
     *,
     threads: int,
     timeout: float | None,
+    bandwidth: float | None,
 ) -> RunResult:
     """Never raises for the run's own failure: the result's `error` holds the reason."""
     workspace.write_orders(training, run)
     try:
-        run_job(_job(run, workspace, threads), output=lambda line: None, timeout=timeout)
+        run_job(_job(run, workspace, threads, bandwidth), output=lambda line: None, timeout=timeout)
         reports = [workspace.read_report(rank) for rank in range(run.workers)]
     except HvdgluonError as error:
         return RunResult(**asdict(run), error=str(error))
@@ -42,6 +43,7 @@ def measure_run(
         samples_per_second=training.batch_size / step_seconds,
         accuracy=history[-1].accuracy,
         max_weight_error=_weight_error(run, workspace, reference) if reference else None,
+        path=reports[0].path,
         error=f"The loss was not finite in epoch {diverged[0]}. Lower --lr." if diverged else None,
         history=history,
     )
@@ -53,7 +55,7 @@ def median_step_seconds(step_seconds: list[float]) -> float:
     return statistics.median(step_seconds[warm_up:])
 
 
-def _job(run: Run, workspace: Workspace, threads: int) -> JobSpec:
+def _job(run: Run, workspace: Workspace, threads: int, bandwidth: float | None) -> JobSpec:
     on_kvstore = run.backend == "kvstore"
     return JobSpec(
         [sys.executable, "-m", "hvdgluon.compare.worker", str(workspace.folder)],
@@ -61,9 +63,10 @@ def _job(run: Run, workspace: Workspace, threads: int) -> JobSpec:
         backend=run.backend,
         servers=run.servers if on_kvstore else None,
         stock_servers=run.stock and on_kvstore,
+        bandwidth=None if run.backend == "local" else bandwidth,
         env={
-            # The engines are what is compared, so the gradients must go through them.
-            "HVDGLUON_SHARED_MEMORY": "0",
+            # The engines are what is compared, so their rows must go through them.
+            "HVDGLUON_SHARED_MEMORY": str(int(run.shared_memory)),
             "OMP_NUM_THREADS": str(threads),
         },
     )

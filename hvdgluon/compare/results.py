@@ -31,6 +31,7 @@ class RunResult(Run):
     samples_per_second: float | None = None
     accuracy: float | None = None
     max_weight_error: float | None = None
+    path: str | None = None
     error: str | None = None
     history: list[EpochResult] = field(default_factory=list)
 
@@ -42,19 +43,26 @@ class Results:
     cores: int
     threads_per_rank: int
     checked_steps: int
+    bandwidth: float | None = None
     notes: list[str] = field(default_factory=list)
     runs: list[RunResult] = field(default_factory=list)
 
 
 def write_results(results: Results, path: Path) -> None:
-    """A reader sees the old file or the new one, never a part."""
-    document = _without_non_finite({"format": FORMAT, **asdict(results)})
+    write_json({"format": FORMAT, **asdict(results)}, path, option="--out")
+
+
+def write_json(document: dict[str, Any], path: Path, *, option: str) -> None:
+    """A reader sees the old file or the new one, never a part. `option` is what chose `path`."""
+    document = _without_non_finite(document)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n")
         partial.replace(path)
     except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from error
+        raise UsageError(
+            f"Cannot write {path}: {error.strerror}. Choose another {option}."
+        ) from error
     finally:
         partial.unlink(missing_ok=True)
 

@@ -42,21 +42,25 @@ class Run:
     stock: bool
     workers: int
     servers: int
+    shared_memory: bool = False
 
 
 REFERENCE = Run("reference", "local", stock=True, workers=1, servers=0)
 
 
-def standard_runs(workers: int, servers: int) -> list[Run]:
-    """The runs to set beside the reference."""
+def standard_runs(workers: int, servers: int, *, one_host: bool = True) -> list[Run]:
+    """The runs to set beside the reference. Only ranks on `one_host` can share memory."""
     _require_positive("--workers", workers)
     _require_positive("--servers", servers)
-    return [
+    runs = [
         Run("stock-horovod", "horovod", True, workers, 0),
         Run("stock-kvstore", "kvstore", True, workers, servers),
         Run("hvdgluon-horovod", "horovod", False, workers, 0),
         Run("hvdgluon-kvstore", "kvstore", False, workers, servers),
     ]
+    if one_host:
+        runs.append(Run("hvdgluon-shared", "horovod", False, workers, 0, shared_memory=True))
+    return runs
 
 
 def _require_positive(option: str, value: int) -> None:

@@ -20,10 +20,11 @@ def print_table(results: Results, console: Console | None = None) -> None:
         table.add_row(run.name, str(run.workers), str(run.servers), *_figures(run))
 
     training = results.training
+    links = f", links of {results.bandwidth / 1e6:g} Mbit/s" if results.bandwidth else ""
     console.print(
         f"\n{training.model} ({results.parameters:,} weights) on {training.data}: "
         f"epochs {training.epochs}, global batch {training.batch_size}, "
-        f"threads per rank {results.threads_per_rank}",
+        f"threads per rank {results.threads_per_rank}{links}",
         soft_wrap=True,
     )
     console.print(table)

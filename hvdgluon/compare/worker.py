@@ -3,14 +3,15 @@
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
 
-from hvdgluon.compare.contenders import join_job
-from hvdgluon.compare.settings import CHECKED_STEPS, Training
+from hvdgluon.compare.contenders import JoinedTrainer, join_hvdgluon, join_stock
+from hvdgluon.compare.settings import CHECKED_STEPS, Run, Training
 from hvdgluon.compare.workspace import RankReport, Workspace
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
@@ -23,7 +24,7 @@ def train(workspace: Workspace) -> None:
     data = load_data(training.data)
     net = build_model(training.model, data.shape, data.classes, seed=training.seed)
     net.load_parameters(str(workspace.initial_weights))
-    contender = join_job(run, training, net.collect_params())
+    contender = _join_job(run, training, net.collect_params())
     mx.random.seed(training.seed + contender.rank)  # ranks must not share dropout masks
     loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
     loss_function.hybridize()
@@ -51,7 +52,14 @@ def train(workspace: Workspace) -> None:
         report.loss_sums.append(loss_sum)
         if contender.rank == 0:
             report.accuracies.append(_accuracy(net, data.test, training.batch_size))
-    workspace.write_report(contender.rank, report)
+    workspace.write_report(contender.rank, replace(report, path=contender.path()))
+
+
+def _join_job(run: Run, training: Training, params: gluon.ParameterDict) -> JoinedTrainer:
+    options = {"learning_rate": training.learning_rate, "momentum": training.momentum}
+    if run.stock:
+        return join_stock(run.backend, training.batch_size, params, "sgd", options)
+    return join_hvdgluon(params, "sgd", options)
 
 
 def global_batches(samples: int, training: Training, epoch: int) -> Iterator[np.ndarray]:

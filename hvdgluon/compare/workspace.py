@@ -15,6 +15,7 @@ class RankReport:
     epoch_seconds: list[float]
     loss_sums: list[float]
     accuracies: list[float]  # rank 0 alone measures these
+    path: str | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,73 @@
+"""How a benchmark is run, checked before any job starts."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from hvdgluon.errors import UsageError
+
+# Small rates: the weights must stay in a normal range for any number of steps.
+OPTIMIZERS = {
+    "sgd": {"learning_rate": 1e-3, "momentum": 0.9},
+    "adam": {"learning_rate": 1e-4},
+}
+SWEEP_SIZES = "1KB,4KB,16KB,64KB,256KB,1MB,4MB,16MB,64MB"
+_BYTES = {"": 1, "B": 1, "KB": 1 << 10, "MB": 1 << 20}
+_LARGEST_MESSAGE = 1 << 30  # a kvstore key must stay under 2 GiB
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A turn lasts `steps` steps, or else about `seconds`. `bandwidth` is in bits a second."""
+
+    workers: int
+    rounds: int
+    steps: int | None
+    seconds: float
+    warm_up: int
+    timeout: float
+    bandwidth: float | None = None
+
+    def __post_init__(self) -> None:
+        require_at_least("--workers", self.workers, 1)
+        require_at_least("--rounds", self.rounds, 0)
+        require_at_least("--warm-up", self.warm_up, 1)
+        if self.steps is not None:
+            require_at_least("--steps", self.steps, 1)
+        for option, value in (("--seconds", self.seconds), ("--timeout", self.timeout)):
+            if not 0 < value < math.inf:
+                raise UsageError(f"{option} must be a positive number of seconds, not {value}.")
+
+
+def require_at_least(option: str, value: int, least: int) -> None:
+    if value < least:
+        raise UsageError(f"{option} must be at least {least}, not {value}.")
+
+
+def split_names(option: str, text: str | None) -> list[str]:
+    """The distinct items of a comma list, in order. An absent option has none."""
+    if text is None:
+        return []
+    names = [name.strip() for name in text.split(",")]
+    if not all(names):
+        raise UsageError(f"{option} has an empty item in {text!r}. Put one comma between items.")
+    return list(dict.fromkeys(names))
+
+
+def parse_counts(option: str, text: str) -> list[int]:
+    if not re.fullmatch(r"[1-9][0-9]*(, ?[1-9][0-9]*)*", text):
+        raise UsageError(f"{option} takes whole numbers from 1, with commas between, not {text!r}.")
+    return [int(word) for word in text.split(",")]
+
+
+def parse_sizes(text: str) -> list[int]:
+    sizes = []
+    for word in split_names("--sizes", text):
+        match = re.fullmatch(r"([0-9]+)([KM]?B|)", word.upper())
+        size = int(match[1]) * _BYTES[match[2]] if match else 0
+        if not 0 < size <= _LARGEST_MESSAGE or size % 4:
+            raise UsageError(
+                f"--sizes takes multiples of 4 bytes up to 1024MB, such as 1KB,4MB, not {word!r}."
+            )
+        sizes.append(size)
+    return sizes
