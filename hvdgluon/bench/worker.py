@@ -32,6 +32,7 @@ class Workload:
 
 def serve() -> None:
     workload = None
+    answer: Message
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(os.environ[SOCKET_VARIABLE])
         for number, line in enumerate(connection.makefile()):
