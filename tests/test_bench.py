@@ -1,16 +1,18 @@
 import json
 import shlex
+import shutil
 import subprocess
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 from typer.testing import CliRunner
 
 from hvdgluon.bench.contenders import choose_trainers
-from hvdgluon.bench.live_job import LiveJob
+from hvdgluon.bench.live_job import SOCKET_VARIABLE, LiveJob
 from hvdgluon.bench.memory import measure_memory
 from hvdgluon.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 from hvdgluon.bench.training import summarize
@@ -124,7 +126,9 @@ def test_frozen_jobs_do_not_outlive_a_killed_benchmark(tmp_path):
     command = [sys.executable, "-c", script, leaking("a", tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as benchmark:
         ranks = [psutil.Process(int(pid)) for pid in benchmark.stdout.readline().split()]
+        benchmark_folder = Path(ranks[0].environ()[SOCKET_VARIABLE]).parent
         benchmark.kill()
+    shutil.rmtree(benchmark_folder)
     assert len(ranks) == 2
     wait_until(lambda: not any(rank.is_running() for rank in ranks))
 
