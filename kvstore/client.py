@@ -73,12 +73,14 @@ class Client:
 
     def array(self, values: np.ndarray, chunks: Sequence[Chunk] | None = None) -> ChunkedArray:
         """Put `values` on the servers: by default in equal chunks, spread evenly."""
-        if chunks is None:
-            turn = [(self._first_server + i) % self.servers for i in range(self.servers)]
-            chunks = equal_chunks(len(values), turn)
-            # Arrays too small to split would otherwise all land on one server.
-            self._first_server = (self._first_server + len(chunks)) % self.servers
-        return ChunkedArray(self, values, chunks)
+        return ChunkedArray(self, values, self.spread(len(values)) if chunks is None else chunks)
+
+    def spread(self, length: int) -> list[Chunk]:
+        turn = [(self._first_server + i) % self.servers for i in range(self.servers)]
+        chunks = equal_chunks(length, turn)
+        # Arrays too small to split would otherwise all land on one server.
+        self._first_server = (self._first_server + len(chunks)) % self.servers
+        return chunks
 
     def barrier(self) -> None:
         native.barrier(self.store)

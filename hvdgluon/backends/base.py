@@ -1,6 +1,7 @@
 """The contract that each engine fills: it sums buffers, and nothing more."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -23,16 +24,35 @@ class Channel(ABC):
     def wait(self) -> None: ...
 
 
+class IdleChannel(Channel):
+    """For a rank whose values stay as they are."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.values = values
+
+    def start(self) -> None:
+        """There is nothing to send."""
+
+    def wait(self) -> None:
+        """Nothing is in flight."""
+
+
 class Backend(ABC):
     name: str
     rank: int
     size: int
     host_label: str = ""
     """What the engine's launcher calls this rank's host."""
+    sums_among_some = False
+    """Whether `open_among` works in this job."""
 
     @abstractmethod
     def open(self, values: np.ndarray) -> Channel:
         """A channel over `values`. All ranks open the same channels, in the same order."""
+
+    def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
+        """A channel that sums only these ranks' values. The others run it too, but move no data."""
+        raise NotImplementedError
 
     @abstractmethod
     def close(self) -> None:

@@ -1,25 +1,31 @@
 """Sums by Horovod's allreduce."""
 
+import itertools
 import math
 import os
+from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import numpy as np
 
-from hvdgluon.backends.base import Backend, Channel
+from hvdgluon.backends.base import Backend, Channel, IdleChannel
 from hvdgluon.errors import JobError
 from kvstore.native import as_ndarray
 
 
 class _Allreduce(Channel):
-    def __init__(self, hvd: ModuleType, values: np.ndarray, name: str) -> None:
+    def __init__(self, hvd: ModuleType, values: np.ndarray, name: str, ranks: Any) -> None:
         self.values = values
         self._hvd = hvd
         self._tensor = as_ndarray(values)
         self._name = name
+        self._ranks = ranks
 
     def start(self) -> None:
-        self._hvd.allreduce_(self._tensor, op=self._hvd.Sum, name=self._name)
+        self._hvd.allreduce_(
+            self._tensor, op=self._hvd.Sum, name=self._name, process_set=self._ranks
+        )
 
     def wait(self) -> None:
         self._tensor.wait_to_read()
@@ -43,16 +49,29 @@ class HorovodBackend(Backend):
         # Gloo would give a rank that starts late 30 seconds. Stalls are the watchdog's to report.
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + 30))
         os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
+        # Process sets slow every cycle, so only a job with several hosts of several ranks has them.
+        counts = (os.environ.get(f"HOROVOD_{kind}_SIZE") for kind in ("LOCAL", "CROSS"))
+        if os.environ.get("HOROVOD_SIZE") not in counts and not hvd.is_initialized():
+            os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
+            self.sums_among_some = True
         hvd.init()
+        self._process_sets: dict[tuple[int, ...], Any] = {}
         self._hvd = hvd
-        self._channels = 0
+        self._names = (f"hvdgluon.{number}" for number in itertools.count())
         self.rank = hvd.rank()
         self.size = hvd.size()
         self.host_label = os.environ.get("HOROVOD_HOSTNAME", "")
 
     def open(self, values: np.ndarray) -> Channel:
-        self._channels += 1
-        return _Allreduce(self._hvd, values, f"hvdgluon.{self._channels}")
+        return _Allreduce(self._hvd, values, next(self._names), self._hvd.global_process_set)
+
+    def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
+        if tuple(ranks) not in self._process_sets:
+            self._process_sets[tuple(ranks)] = self._hvd.add_process_set(list(ranks))
+        name = next(self._names)
+        if self.rank not in ranks:
+            return IdleChannel(values)
+        return _Allreduce(self._hvd, values, name, self._process_sets[tuple(ranks)])
 
     def close(self) -> None:
         self._hvd.shutdown()

@@ -1,12 +1,14 @@
 """Sums by MXNet's ps-lite parameter servers."""
 
 import os
+from collections.abc import Sequence
 
 import numpy as np
 
 from hvdgluon.backends.base import Backend, Channel
 from hvdgluon.errors import UsageError
 from kvstore.client import Client
+from kvstore.optional_array import OptionalArray
 
 
 class _Round(Channel):
@@ -37,6 +39,18 @@ class _RoundWithBarrier(_Round):
         self._array.wait()
 
 
+class _RoundAmongSome(Channel):
+    def __init__(self, client: Client, values: np.ndarray, takes_part: bool) -> None:
+        self.values = values
+        self._array = OptionalArray(client, values, takes_part)
+
+    def start(self) -> None:
+        self._array.push_and_pull()
+
+    def wait(self) -> None:
+        self._array.wait()
+
+
 class KVStoreBackend(Backend):
     name = "kvstore"
 
@@ -47,10 +61,14 @@ class KVStoreBackend(Backend):
         # ps-lite orders its ranks by host name and port, which no user chose.
         self.rank = int(os.environ.get("HVDGLUON_RANK", self._client.rank))
         self.size = self._client.workers
+        self.sums_among_some = not self._client.asynchronous
 
     def open(self, values: np.ndarray) -> Channel:
         kind = _RoundWithBarrier if self._client.asynchronous else _Round
         return kind(self._client, values)
+
+    def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
+        return _RoundAmongSome(self._client, values, self.rank in ranks)
 
     def close(self) -> None:
         self._client.close()

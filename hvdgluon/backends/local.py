@@ -2,18 +2,7 @@
 
 import numpy as np
 
-from hvdgluon.backends.base import Backend, Channel
-
-
-class _OwnValues(Channel):
-    def __init__(self, values: np.ndarray) -> None:
-        self.values = values
-
-    def start(self) -> None:
-        """One rank's values are their own sum."""
-
-    def wait(self) -> None:
-        """Nothing is in flight."""
+from hvdgluon.backends.base import Backend, Channel, IdleChannel
 
 
 class LocalBackend(Backend):
@@ -22,7 +11,7 @@ class LocalBackend(Backend):
     size = 1
 
     def open(self, values: np.ndarray) -> Channel:
-        return _OwnValues(values)
+        return IdleChannel(values)
 
     def close(self) -> None:
         """There is nobody to leave."""

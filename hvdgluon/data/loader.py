@@ -120,6 +120,7 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         loops, loop = self._loops, _Loop(self._start)
+        length = len(self)
         batches, self._preloaded = self._preloaded or self._start_loading(), None
         try:
             for batch, position in batches:
@@ -132,6 +133,8 @@ class DataLoader:
             batches.close()
             if loop.batches == 1 and loop in loops:
                 loops.remove(loop)
+            elif 1 < loop.batches == length and loops is self._loops:
+                self._move_to(self._epoch + 1, start=0)  # zip() never asks its second loader again
         if loops is self._loops:  # Otherwise the loop's body has moved the loader elsewhere.
             self._move_to(self._epoch + 1, start=0)
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+_PIECE = 1 << 13
 _ALIGNMENT = 16  # values in a cache line; oneDNN is faster on aligned arrays
 
 
@@ -17,10 +18,16 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     sparse: bool
+    on_one_cpu: bool = True
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_plain(self) -> bool:
+        """Its gradient is one array that can be copied byte for byte."""
+        return self.on_one_cpu and self.dtype == "float32" and not self.sparse
 
 
 class Slot(NamedTuple):
@@ -72,6 +79,14 @@ class Layout:
                 start, stop, [n for n, s in self.slots.items() if s.start < stop and start < s.end]
             )
             for start, stop in itertools.pairwise(edges)
+        ]
+
+    def pieces(self) -> list[tuple[int, int, int]]:
+        """Each parameter's values in ranges that fit the CPU's cache: (number, start, stop)."""
+        return [
+            (number, start, min(start + _PIECE, slot.stop))
+            for number, slot in self.slots.items()
+            for start in range(slot.start, slot.stop, _PIECE)
         ]
 
     def runs(self, numbers: Collection[int]) -> list[tuple[int, int]]:

@@ -9,7 +9,8 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.gradients.layout import Layout, Slot
 from hvdgluon.internals import parameters as internals
-from kvstore.native import as_ndarray, wait_to_write
+from hvdgluon.internals.arrays import Gradients, Weights
+from kvstore.native import as_ndarray
 
 
 def classic(array: NDArray) -> NDArray:
@@ -28,84 +29,84 @@ def as_gradient(slot: Slot, flat: np.ndarray, view: NDArray, ctx: mx.Context) ->
 
 
 class LocalGradients:
-    """Backward writes dense float32 gradients on one CPU context straight into the buffer.
+    """Copies the gradients in at each step.
 
-    The others (several contexts, a GPU, another type, sparse) are copied in at each step.
+    Backward could write straight into the buffer, but only if the parameters got new gradient
+    arrays. A graph with static_shape=True would go on writing to the old ones, unnoticed.
     """
 
     def __init__(self, parameters: Sequence[Parameter], layout: Layout, flat: np.ndarray) -> None:
         self.layout = layout
         self.flat = flat
+        self.weights = Weights(parameters, ())
         self._parameters = parameters
-        self._views: dict[int, NDArray] = {}
-        self._copied: dict[int, Slot] = {}
-        self._frozen: dict[int, Slot] = {}
+        self._views = {n: as_ndarray(slot.values(flat)) for n, slot in layout.slots.items()}
+        self._frozen: list[int] = []
+        self._converted: dict[int, Slot] = {}
+        self._direct = Gradients({})
+        self._pending: set[int] = set()
 
     def attach(self) -> None:
-        """Take over the parameters' current gradient arrays, with their values."""
-        mx.nd.waitall()
-        self._copied, self._frozen = {}, {}
-        for number, slot in self.layout.slots.items():
-            parameter = self._parameters[number]
-            if parameter.grad_req == "null":
-                self._frozen[number] = slot
-                continue
-            gradients = parameter.list_grad()
-            if gradients[0] is self._views.get(number):
-                continue
-            if _can_alias(slot, gradients):
-                view = as_ndarray(slot.values(self.flat), gradients[0].context.device_id)
-                internals.set_gradients(parameter, [gradients[0].copyto(view)], parameter.grad_req)
-            else:
-                view = as_ndarray(slot.values(self.flat))
-                self._copied[number] = slot
-            self._views[number] = view
-        mx.nd.waitall()
+        """Look at the parameters' arrays again, after Gluon has replaced some."""
+        slots, parameters = self.layout.slots, self._parameters
+        self._frozen = [number for number in slots if parameters[number].grad_req == "null"]
+        trainable = sorted(slots.keys() - self._frozen)
+        self.weights = Weights(parameters, trainable)
+        self._converted = {n: slots[n] for n in trainable if not slots[n].spec.is_plain}
+        self._direct = Gradients(
+            {
+                number: (parameters[number].list_grad()[0], slots[number].values(self.flat))
+                for number in trainable
+                if number not in self._converted
+            }
+        )
+        self._pending = set()
 
     def stage(self, first_context_only: bool = False) -> None:
-        """Begin to copy in the gradients that live elsewhere. `wait` finishes it."""
-        for slot in self._frozen.values():
-            self.flat[slot.start : slot.end] = 0
-        for number, slot in self._copied.items():
+        """Begin to copy the gradients in. `wait` finishes it."""
+        self.zero(self._frozen)
+        self._pending = set(self.layout.slots).difference(self._frozen)
+        for number, slot in self._converted.items():
             parameter = self._parameters[number]
             gradients = parameter.list_grad()[:1] if first_context_only else _written(parameter)
             if slot.spec.sparse:
-                self.flat[slot.start : slot.end] = 0
+                self.zero([number])
                 self._add_rows(slot, gradients)
                 continue
             ctx = gradients[0].context
             parts = [classic(g).astype("float32", copy=False).as_in_context(ctx) for g in gradients]
             (mx.nd.add_n(*parts) if len(parts) > 1 else parts[0]).copyto(self._views[number])
 
-    def wait(self, numbers: Iterable[int]) -> None:
-        """Until backward has written these parameters' gradients."""
-        for number in numbers:
-            if number in self._views:
-                self._views[number].wait_to_read()
+    def wait(self, numbers: Iterable[int] | None = None) -> None:
+        """Until these parameters' gradients, by default all, are in the buffer."""
+        if numbers is None:
+            mx.nd.waitall()  # one wake-up, in place of one for each layer
+        due = set(self._pending) if numbers is None else self._pending.intersection(numbers)
+        self._pending -= due
+        self._direct.copy_out(due.difference(self._converted))
+        for number in due.intersection(self._converted):
+            self._views[number].wait_to_read()
 
     def zero(self, numbers: Iterable[int]) -> None:
         """Contribute nothing for these parameters in this step."""
-        mx.nd.waitall()
         for number in numbers:
             slot = self.layout.slots[number]
             self.flat[slot.start : slot.end] = 0
 
     def clear(self, numbers: Collection[int]) -> None:
-        """Zero these parameters' gradients, wherever they live."""
-        self.zero(number for number in numbers if number not in self._copied)
-        for number in numbers:
-            if number in self._copied:
-                self._parameters[number].zero_grad()
+        """Zero these parameters' own gradient arrays."""
+        self._direct.zero([number for number in numbers if number not in self._converted])
+        for number in self._converted.keys() & numbers:
+            self._parameters[number].zero_grad()
 
-    def publish(self, total: np.ndarray) -> None:
-        """Make `total` the gradient on every context."""
-        for view in self._views.values():
-            wait_to_write(view)
-        self.flat[:] = total
-        for number, slot in self._copied.items():
+    def publish(self, numbers: Iterable[int]) -> None:
+        """Make the buffer these parameters' gradient, on every context."""
+        for number in numbers:
+            slot = self.layout.slots[number]
             for gradient in self._parameters[number].list_grad():
                 summed = as_gradient(slot, self.flat, self._views[number], gradient.context)
                 summed.copyto(gradient if slot.spec.sparse else classic(gradient))
+        mx.nd.waitall()
 
     def _add_rows(self, slot: Slot, gradients: Sequence[NDArray]) -> None:
         for gradient in gradients:
@@ -113,15 +114,6 @@ class LocalGradients:
             if len(rows):
                 slot.values(self.flat)[rows] += gradient.data.asnumpy()
                 slot.row_marks(self.flat)[rows] = 1
-
-
-def _can_alias(slot: Slot, gradients: Sequence[NDArray]) -> bool:
-    return (
-        len(gradients) == 1
-        and type(gradients[0]) is NDArray
-        and slot.spec.dtype == "float32"
-        and gradients[0].context.device_type == "cpu"
-    )
 
 
 def _written(parameter: Parameter) -> list[NDArray]:

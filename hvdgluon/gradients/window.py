@@ -1,5 +1,6 @@
 """Accumulation: the batches that make up one update."""
 
+import weakref
 from collections.abc import Sequence
 
 import mxnet as mx
@@ -7,6 +8,9 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.internals import parameters as internals
+
+_SET_TO_ADD: weakref.WeakSet[Parameter] = weakref.WeakSet()
+"""So that a later trainer without accumulation can tell these from the user's own 'add'."""
 
 
 class Window:
@@ -18,6 +22,7 @@ class Window:
         self.weight = 0.0
         self.ignore_stale_grad = False
         self._parameters = parameters
+        self._arrays: dict[int, list[NDArray]] = {}
         self._sparse_sums: dict[int, NDArray] = {}
         self._sparse = [
             number
@@ -25,21 +30,30 @@ class Window:
             if length > 1 and internals.storage_types(parameter)[1] != "default"
         ]
 
-    def make_gradients_add(self) -> None:
-        if self.length == 1:
-            return
+    def set_grad_reqs(self) -> None:
+        """Call it whenever Gluon may have replaced gradient arrays."""
         for number, parameter in enumerate(self._parameters):
-            if parameter.grad_req != "write" or number in self._sparse:
-                continue
-            if not internals.is_initialized(parameter):
-                parameter.grad_req = "add"
-                continue
+            if self.length == 1 and parameter in _SET_TO_ADD:
+                _SET_TO_ADD.remove(parameter)
+                if parameter.grad_req == "add":
+                    internals.set_grad_req(parameter, "write")
+            elif self.length > 1 and parameter.grad_req != "null" and number not in self._sparse:
+                self._make_add(number, parameter)
+
+    def _make_add(self, number: int, parameter: Parameter) -> None:
+        gradients = parameter.list_grad() if internals.is_initialized(parameter) else []
+        if parameter.grad_req == "write":
             # What an earlier trainer has already used is not part of this window.
-            gradients = parameter.list_grad()
-            for gradient, fresh in zip(gradients, internals.freshness(parameter), strict=True):
-                if not fresh:
+            for i, gradient in enumerate(gradients):
+                if not internals.freshness(parameter)[i]:
                     gradient[:] = 0
-            internals.set_gradients(parameter, gradients, "add")
+            internals.set_grad_req(parameter, "add")
+            _SET_TO_ADD.add(parameter)
+        earlier = self._arrays.get(number, [])
+        if self.batches and earlier and earlier[0] is not gradients[0]:
+            for part in earlier:  # setting grad_req has left the window's sum behind
+                gradients[0] += part.as_in_context(gradients[0].context).astype(gradients[0].dtype)
+        self._arrays[number] = list(gradients)
 
     def add(self, weight: float) -> bool:
         """Count a batch. True if it fills the window."""
@@ -63,6 +77,9 @@ class Window:
         self.batches = 0
         self.weight = 0.0
         self._sparse_sums = {}
+        self._arrays = {
+            n: a for n, a in self._arrays.items() if self._parameters[n].grad_req != "null"
+        }
 
     def _add_sparse_gradients(self) -> None:
         """MXNet's sparse backward refuses grad_req='add'."""

@@ -12,6 +12,7 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.hosts import Hosts, host_identity
 from hvdgluon.group.roll_call import EngineRollCall, Entry, RollCall, SoloRollCall, by_rank
+from hvdgluon.group.sharing import Sharing
 from hvdgluon.group.watchdog import Watchdog
 from hvdgluon.state import codec
 
@@ -46,6 +47,9 @@ class Group:
         with watchdog.during("init"):
             self._roll_call: RollCall = EngineRollCall(backend) if self.size > 1 else SoloRollCall()
         self.hosts = Hosts(self.allgather(host_identity(backend.host_label), "init"), self.rank)
+        self.sharing = Sharing(self)
+        if self.sharing.team and self.sharing.team.size == self.size:
+            self._roll_call = self.sharing.team
 
     def next_number(self) -> int:
         """A new trainer's number, the same on every rank."""

@@ -28,6 +28,8 @@ NEW_LAYOUT = 1 << 4
 IGNORE_STALE = 1 << 5
 NOT_FINITE = 1 << 6
 EDITED_WEIGHTS = 1 << 7
+LAST_WINDOW = 1 << 9
+"""flush() inside join(): this rank may have had fewer batches than the others."""
 STOP = 1 << 8
 
 

@@ -28,11 +28,19 @@ def gradient_lists(parameters: Sequence[Parameter]) -> list[list[NDArray] | None
     return [parameter._grad for parameter in parameters]
 
 
-def set_gradients(parameter: Parameter, gradients: list[NDArray], grad_req: str) -> None:
-    """Make backward write into `gradients`. The grad_req setter would drop their values."""
+def initializations(parameters: Sequence[Parameter]) -> list[object]:
+    """Objects that Gluon replaces whenever it initialises a parameter anew."""
+    return [parameter._ctx_list for parameter in parameters]
+
+
+def set_grad_req(parameter: Parameter, grad_req: str) -> None:
+    """Between 'write' and 'add'. Gluon's setter would replace the gradient arrays."""
+    if parameter._data is None:
+        parameter.grad_req = grad_req
+        return
     fresh = freshness(parameter)
-    parameter._grad, parameter._grad_req = gradients, grad_req
-    mx.autograd.mark_variables(parameter._data, gradients, grad_req)
+    parameter._grad, parameter._grad_req = list(parameter._grad), grad_req
+    mx.autograd.mark_variables(parameter._data, parameter._grad, grad_req)
     for weight, flag in zip(parameter._data, fresh, strict=True):
         weight._fresh_grad = flag
 

@@ -9,9 +9,10 @@ from hvdgluon.errors import JobError
 from hvdgluon.launch.placement import Slot
 
 _LINES_SHOWN = 25
-# What Horovod and Gloo say in a rank whose peer has gone. ps-lite says nothing: it waits.
+# What Horovod, Gloo and our shared memory say in a rank whose peer has gone. ps-lite says nothing: it waits.
 _LOST_PEER = re.compile(
     r"Horovod has been shut down"
+    r"|JobError: Lost rank"
     r"|gloo.*(Connection (closed|reset|refused)|Broken pipe|Socket (unexpectedly )?closed)"
 )
 

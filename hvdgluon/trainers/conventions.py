@@ -106,7 +106,7 @@ class KVStoreTrainer(Trainer):
                 f"passed different values: {shown}. Pass the total ({sum(stepping.values()):.10g}) "
                 "everywhere, or use hvdgluon.Trainer, whose step() takes each rank's own count."
             )
-        return next(iter(stepping.values()))
+        return max((stepping or waiting).values())
 
     def _weight_after_join(self, own: float, everyone: list[float]) -> float:
         return max(everyone)

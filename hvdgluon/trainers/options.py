@@ -22,7 +22,7 @@ from hvdgluon.updates import settings
 class Options:
     accumulate: int
     clip_norm: float | None
-    compression: Any
+    compression: dict[str, Any] | None
     shared_memory: bool | None
     update_on_kvstore: bool
 
@@ -55,6 +55,14 @@ def check_parameters(parameters: Sequence[Parameter], options: Options) -> None:
             raise UsageError(
                 f"{parameter.name} is stored sparsely, but every rank needs whole weights. "
                 "Use a dense weight with sparse gradients: nn.Embedding(..., sparse_grad=True)."
+            )
+        if (
+            storage_types(parameter)[1] != "default"
+            and (options.compression or {}).get("type") == "2bit"
+        ):
+            raise UsageError(
+                f"2bit compression needs dense gradients, and {parameter.name} has sparse ones. "
+                'Use compression="fp16", or sparse_grad=False.'
             )
         if options.update_on_kvstore and "float64" in str(parameter.dtype):
             raise UsageError(

@@ -40,6 +40,7 @@ class Plan:
         self._seen: list[Any] | None = None
         self._fits = False
         self._verified = False
+        self._initializations: list[object] = []
         self._slotless_states: States = {}
 
     def refresh(self) -> bool:
@@ -47,7 +48,9 @@ class Plan:
         parameters = self._training.parameters
         current = internals.gradient_lists(parameters)
         if self._seen is None or not all(map(operator.is_, current, self._seen)):
-            self._window.make_gradients_add()
+            self._window.set_grad_reqs()
+            initializations = internals.initializations(parameters)
+            self._verified &= all(map(operator.is_, initializations, self._initializations))
             self.frozen = tuple(n for n, p in enumerate(parameters) if p.grad_req == "null")
             self.trainable = [n for n, gradients in enumerate(current) if gradients is not None]
             self._warn_of_unwritten_biases()
@@ -75,12 +78,13 @@ class Plan:
                 )
         share_weights(training.group, training.parameters, summaries, leader, call)
         self._verified = True
+        self._initializations = internals.initializations(training.parameters)
         self.lay_out()
 
     def lay_out(self) -> None:
         """All ranks call it together, with the same parameters initialised."""
         self.refresh()
-        if self._fits:
+        if all(self._training.group.allgather(self._fits, "Trainer")):
             return
         parameters = self._training.parameters
         before = {spec.number: spec for spec in self.path.local.layout.specs} if self.path else {}
@@ -92,9 +96,9 @@ class Plan:
         with self._training.group.watchdog.during("Trainer"):
             self.path = open_path(self._training, self._options, layout)
         self._training.stats.path = self.path.name
-        self.restore(
-            {n: s for n, s in states.items() if before.get(n, specs.get(n)) == specs.get(n)}
-        )
+        # State of the old type would not fit a parameter that has been cast.
+        cast = {number for number, spec in before.items() if spec.dtype != specs[number].dtype}
+        self.restore({number: state for number, state in states.items() if number not in cast})
         self._seen = None
         self.refresh()
 
@@ -124,9 +128,10 @@ class Plan:
 
 
 def _spec(number: int, parameter: Parameter) -> Spec:
-    gradient = parameter.list_grad()[0]
+    gradient, *others = parameter.list_grad()
+    on_one_cpu = not others and gradient.context.device_type == "cpu"
     dtype = np.dtype(gradient.dtype).name
-    return Spec(number, tuple(gradient.shape), dtype, gradient.stype != "default")
+    return Spec(number, tuple(gradient.shape), dtype, gradient.stype != "default", on_one_cpu)
 
 
 def _gets_no_gradient(bias: Parameter, frozen: dict[str, Parameter]) -> bool:

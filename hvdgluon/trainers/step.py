@@ -6,7 +6,7 @@ import time
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 from mxnet.gluon import Trainer
@@ -16,8 +16,8 @@ from hvdgluon.gradients.window import Window
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.roll_call import Entry
 from hvdgluon.internals import optimizers
-from hvdgluon.internals import parameters as internals
 from hvdgluon.state.optimizer import OptimizerState
+from hvdgluon.state.statistics import repair_statistics
 from hvdgluon.trainers.fingerprint import Fingerprint
 from hvdgluon.trainers.joining import catch_up
 from hvdgluon.trainers.plan import Plan
@@ -30,7 +30,8 @@ Convention = Callable[[dict[int, float], dict[int, float]], float]
 """The global weight, from those of the ranks that called step() and those waiting in join()."""
 
 
-class _Round(NamedTuple):
+@dataclass
+class _Round:
     call: str
     entries: Sequence[Entry]
     active: list[int]
@@ -57,13 +58,14 @@ class SharedStep:
         self._fingerprint = Fingerprint(trainer, plan, state)
         self._summed: set[int] | None = None
         """Between allreduce_grads() and update(): the parameters that have a new gradient."""
+        self._published: set[int] = set()
         self._skips_in_a_row = 0
 
     def run(self, call: str, ignore_stale_grad: bool = False) -> None:
         """`call` is "step", "flush" or "allreduce_grads"."""
         self._window.close()
         fits = self._plan.refresh()
-        stale = self._stale()
+        stale = self._stale() if fits else []
         if call == "step" and self._summed is not None and len(stale) == len(self._plan.trainable):
             call = "update"  # no backward pass since allreduce_grads()
         flags = marks.FOLLOWABLE | (marks.IGNORE_STALE if ignore_stale_grad else 0)
@@ -80,6 +82,7 @@ class SharedStep:
                 detail = _checksum(self._path.local.flat)
         if call == "flush" and self._group.open_joins:
             call = "step"  # one rank's short last window may meet another's full one
+            flags |= marks.LAST_WINDOW
         own = Entry(
             call,
             self._training.number,
@@ -107,8 +110,7 @@ class SharedStep:
         return self._plan.path
 
     def _stale(self) -> list[int]:
-        parameters = self._training.parameters
-        return [n for n in self._plan.trainable if not any(internals.freshness(parameters[n]))]
+        return self._path.local.weights.stale()
 
     def _counting(self, stale: Collection[int]) -> Collection[int]:
         """A stale 'write' gradient is an earlier step's. A stale 'add' one is the user's sum."""
@@ -127,7 +129,7 @@ class SharedStep:
         this = _Round(entries[active[0]].call, entries, active, flags)
         if flags & marks.SENT and flags & marks.NEW_LAYOUT:
             self.discard_round()
-            this = this._replace(flags=flags & ~marks.SENT)
+            this.flags &= ~marks.SENT
         try:
             numbers, weight = self._agree(this, stale)
         except (JobError, UserWarning):
@@ -136,10 +138,10 @@ class SharedStep:
             raise
         if this.call == "allreduce_grads":
             with self._group.watchdog.during(this.call):
-                total = self._path.total()
-            self._path.local.publish(total)
+                self._path.reduce(numbers)
+            self._path.local.publish(set(self._plan.trainable) - self._left_over_sums(numbers))
             self._summed = set(numbers)
-            self._mark_used()
+            self._path.local.weights.mark_used()
         else:
             self._update(this, numbers, weight)
 
@@ -158,7 +160,8 @@ class SharedStep:
         uniform = len({entry.detail for entry in entries}) == 1
         numbers: Collection[int]
         if some_joined or not uniform or this.flags & (marks.NEW_LAYOUT | marks.EMPTY):
-            numbers, weights = self._confer(this)
+            numbers, weights, late_flags = self._confer(this)
+            this.flags |= late_flags
         else:
             weights = [entry.weight for entry in entries]
             numbers = set(self._plan.trainable).difference(stale) if stale else self._plan.trainable
@@ -166,14 +169,15 @@ class SharedStep:
             numbers = (self._summed or set()).intersection(self._plan.trainable)
         if this.call == "allreduce_grads":
             return numbers, 0.0
-        stepping = {r: weights[r] for r in this.active if not entries[r].flags & marks.EMPTY}
+        short = marks.EMPTY | marks.LAST_WINDOW
+        stepping = {r: weights[r] for r in this.active if not entries[r].flags & short}
         waiting = {rank: weight for rank, weight in enumerate(weights) if rank not in stepping}
         weight = self._convention(stepping, waiting)
         if weight > 0 and not this.flags & marks.IGNORE_STALE:
             self._refuse_stale(numbers)
         return numbers, weight
 
-    def _confer(self, this: _Round) -> tuple[set[int], list[float]]:
+    def _confer(self, this: _Round) -> tuple[set[int], list[float], int]:
         """The slower way to agree, for a step in which the ranks differ."""
         group, local, own = self._group, self._path.local, this.entries[self._group.rank]
         idle = bool(own.flags & (marks.JOINED | marks.EMPTY)) and not self._window.batches
@@ -184,7 +188,7 @@ class SharedStep:
         )
         if not own.flags & marks.SENT or not this.flags & marks.SENT:
             local.stage(first_context_only=this.call == "update")
-            local.wait(local.layout.slots)
+            local.wait()
             if this.call == "update":
                 # The user's edits differ between the ranks, or a joined rank has made none.
                 local.flat[:] = group.broadcast(local.flat, this.active[0], this.call)
@@ -192,8 +196,27 @@ class SharedStep:
                 local.zero(
                     local.layout.slots if idle else numbers.difference(self._counting(stale))
                 )
-        group.barrier(this.call)  # ranks that share memory read each other's buffers from here on
-        return numbers, [weight for _, weight in everyone]
+        # Ranks that share memory read each other's buffers once this exchange is over.
+        flags = this.flags & marks.SENT
+        if not own.flags & flags:
+            flags |= self._path.begin(numbers, may_send=False)
+        late_flags = group.allgather(flags, this.call)
+        return (
+            numbers,
+            [weight for _, weight in everyone],
+            functools.reduce(operator.or_, late_flags),
+        )
+
+    def _left_over_sums(self, numbers: Collection[int]) -> set[int]:
+        """Stale gradients that an earlier allreduce_grads() has made equal on all ranks."""
+        parameters = self._training.parameters
+        stale = sorted(self._published.intersection(self._plan.trainable).difference(numbers))
+        self._published.update(self._plan.trainable)
+        if not stale:
+            return set()
+        own = [zlib.crc32(parameters[n].list_grad()[0].asnumpy()) for n in stale]
+        everyone = self._group.allgather(own, "allreduce_grads")
+        return {n for i, n in enumerate(stale) if len({sums[i] for sums in everyone}) == 1}
 
     def _refuse_stale(self, numbers: Collection[int]) -> None:
         parameters = self._training.parameters
@@ -235,6 +258,7 @@ class SharedStep:
             self._skips_in_a_row = 0
         else:
             stats.skipped += 1
+            repair_statistics(self._group, self._training.parameters, this.call)
             self._note_skip(expected=scaler is not None)
 
     def _note_skip(self, expected: bool) -> None:
@@ -253,17 +277,13 @@ class SharedStep:
             )
 
     def _start_window(self, clean: bool) -> None:
-        self._mark_used()
+        self._path.local.weights.mark_used()
         if clean or self._window.length > 1:
             self._path.local.clear(self._plan.trainable)
         elif self._plan.unwritten_biases:
             self._path.local.clear(self._plan.unwritten_biases)
         self._window.reset()
         self._summed = None
-
-    def _mark_used(self) -> None:
-        for number in self._plan.trainable:
-            internals.mark_used(self._training.parameters[number])
 
 
 def _checksum(flat: np.ndarray) -> int:

@@ -10,6 +10,7 @@ from mxnet import gluon
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.errors import UsageError
+from hvdgluon.gradients.compression import parse_compression
 from hvdgluon.gradients.window import Window
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.roll_call import Entry
@@ -39,7 +40,7 @@ class Trainer(gluon.Trainer):
         params, optimizer, optimizer_params: as for gluon.Trainer.
         accumulate: update, and communicate, once in this many calls of `step`.
         clip_norm: scale the global mean gradient down to at most this norm.
-        compression: None, "fp16" or "powersgd", for what the engine carries.
+        compression: "fp16", "powersgd" or "2bit", or a dict with that "type" and its settings.
         shared_memory: whether ranks on one host meet in shared memory. By default they do.
         update_on_kvstore: run the optimizer on the parameter servers. By default the workers do.
     """
@@ -56,6 +57,7 @@ class Trainer(gluon.Trainer):
         shared_memory: bool | None = None,
         update_on_kvstore: bool | None = None,
     ) -> None:
+        compression = parse_compression(compression)
         options = Options(
             accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore)
         )
@@ -90,7 +92,7 @@ class Trainer(gluon.Trainer):
         )
         self._batches = 0
         group.members[number] = self._step
-        self._window.make_gradients_add()
+        self._window.set_grad_reqs()
         if all(is_initialized(parameter) for parameter in parameters):
             self._plan.lay_out()
 

@@ -4,11 +4,10 @@ import copy
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import cached_property, partial
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 from mxnet.optimizer import Optimizer
 
@@ -17,6 +16,7 @@ from hvdgluon.gradients.layout import Layout, allocate
 from hvdgluon.gradients.local import LocalGradients
 from hvdgluon.gradients.norms import clipped_scale
 from hvdgluon.gradients.reducers import EngineReducer
+from hvdgluon.gradients.transfers import Link, Uncompressed
 from hvdgluon.group import roll_call as marks
 from hvdgluon.internals.optimizers import count_update
 from hvdgluon.state.weights import set_weight
@@ -47,6 +47,10 @@ class ServerPath(Path):
     def _service(self, optimizer: Optimizer, states: States) -> Callable[[int], Service]: ...
 
     @abstractmethod
+    def _assemble(self, parts: list[Any]) -> tuple[States, dict[str, Any]]:
+        """The state and the optimizer's attributes, from what each server exported."""
+
+    @abstractmethod
     def _holds(self, number: int, weight: np.ndarray) -> bool:
         """Whether the servers' weight, as last pulled, equals `weight`."""
 
@@ -58,16 +62,15 @@ class ServerPath(Path):
     def _update(self, order: Order) -> bool: ...
 
     def begin(self, numbers: Collection[int], may_send: bool) -> int:
-        mx.nd.waitall()
+        self.local.wait()
         unchanged = all(self._holds(number, weight) for number, weight in self._weights())
         return 0 if unchanged else marks.EDITED_WEIGHTS
 
     def discard(self) -> None:
         """Nothing is sent before the roll call, because a server's update cannot be undone."""
 
-    def total(self) -> np.ndarray:
-        self._reducer.finish()
-        return self._reducer.total
+    def reduce(self, numbers: Collection[int]) -> None:
+        self._reducer.finish(numbers)
 
     def apply(self, order: Order) -> bool:
         started = time.perf_counter()
@@ -85,9 +88,8 @@ class ServerPath(Path):
             parts = [part for part in self._client.ask(self._training.number, "export") if part]
         except ServerError as error:
             raise JobError(f"Could not read the optimizer state: {error}.") from None
-        states = self._join_states([part[0] for part in parts])
+        states, theirs = self._assemble(parts)
         changed_here = self._changed_hyperparameters()
-        theirs = parts[0][1] if parts else {}
         return states, {name: value for name, value in theirs.items() if name not in changed_here}
 
     def restore(self, states: States) -> None:
@@ -110,12 +112,14 @@ class ServerPath(Path):
 
     @cached_property
     def _reducer(self) -> EngineReducer:
-        return EngineReducer(self._training.group, self.local, self._training.stats)
+        group, layout = self._training.group, self.local.layout
+        link = Link(group.backend, range(group.size), self._training.stats)
+        return EngineReducer(self.name, self.local, Uncompressed(link, layout, self.local.flat))
 
-    def _join_states(self, parts: list[Any]) -> States:
-        return {number: state for part in parts for number, state in part.items()}
+    def _names(self) -> list[str]:
+        return [parameter.name for parameter in self._training.parameters]
 
-    def _weights(self) -> Any:
+    def _weights(self) -> Iterator[tuple[int, np.ndarray]]:
         for number in self.local.layout.slots:
             parameter = self._training.parameters[number]
             if parameter.grad_req != "null":
@@ -179,8 +183,11 @@ class WholeTensorPath(ServerPath):
             self._wire |= {n: array.values[s.start : s.end] for n, s in layout.slots.items()}
 
     def _service(self, optimizer: Optimizer, states: States) -> Callable[[int], Service]:
-        names = [parameter.name for parameter in self._training.parameters]
-        return partial(WholeTensorService, optimizer, names, self._shares, states)
+        return partial(WholeTensorService, optimizer, self._names(), self._shares, states)
+
+    def _assemble(self, parts: list[Any]) -> tuple[States, dict[str, Any]]:
+        states = {number: state for own, _ in parts for number, state in own.items()}
+        return states, parts[0][1] if parts else {}
 
     def _holds(self, number: int, weight: np.ndarray) -> bool:
         return np.array_equal(self._wire[number][: weight.size], weight.ravel())

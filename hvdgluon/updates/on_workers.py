@@ -1,4 +1,4 @@
-"""Updates on the workers: every rank gets the gradient sum and takes the same step."""
+"""Updates on the workers: the ranks sum their gradients, and all take the same step."""
 
 import math
 import time
@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import Any
 
 import mxnet as mx
-import numpy as np
 
 from hvdgluon.gradients.local import LocalGradients, classic
 from hvdgluon.gradients.norms import clipped_scale, square_norm
@@ -22,7 +21,6 @@ class WorkerPath(Path):
         self.local = local
         self._training = training
         self._reducer = reducer
-        self._update = PlainUpdate(training.optimizer, local.layout, reducer.total, training.seed)
 
     def begin(self, numbers: Collection[int], may_send: bool) -> int:
         return marks.SENT if self._reducer.begin(may_send) else 0
@@ -30,20 +28,25 @@ class WorkerPath(Path):
     def discard(self) -> None:
         self._reducer.discard()
 
-    def total(self) -> np.ndarray:
+    def reduce(self, numbers: Collection[int]) -> None:
         started = time.perf_counter()
-        self._reducer.finish()
+        self._reducer.finish(numbers)
         self._training.stats.communicate_seconds += time.perf_counter() - started
-        return self._reducer.total
+
+
+class PlainPath(WorkerPath):
+    """Every rank runs MXNet's own optimizer on the whole model. The fused path's reference."""
+
+    def __init__(self, training: Training, local: LocalGradients, reducer: Reducer) -> None:
+        super().__init__(training, local, reducer)
+        self._update = PlainUpdate(training.optimizer, local.layout, local.flat, training.seed)
 
     def apply(self, order: Order) -> bool:
         training = self._training
-        if order.summed:
-            self._reducer.total[:] = self.local.flat
-        else:
-            self.total()
+        if not order.summed:
+            self.reduce(order.numbers)
         started = time.perf_counter()
-        squared = square_norm(self.local.layout, self._reducer.total, order.numbers)
+        squared = square_norm(self.local.layout, self.local.flat, order.numbers)
         if not math.isfinite(squared):
             return False
         training.optimizer.rescale_grad = clipped_scale(order.scale, squared, training.clip_norm)

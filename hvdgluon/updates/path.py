@@ -5,7 +5,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
@@ -44,7 +43,7 @@ class Order(NamedTuple):
 
 
 class Path(ABC):
-    """All ranks call `discard`, `total`, `apply` and `restore` together."""
+    """All ranks call `discard`, `reduce`, `apply` and `restore` together."""
 
     name: str
     local: LocalGradients
@@ -58,8 +57,8 @@ class Path(ABC):
         """Complete a round that some rank has begun, and ignore its result."""
 
     @abstractmethod
-    def total(self) -> np.ndarray:
-        """The sum of all ranks' gradients."""
+    def reduce(self, numbers: Collection[int]) -> None:
+        """Leave the sum of all ranks' gradients for these parameters in `local.flat`."""
 
     @abstractmethod
     def apply(self, order: Order) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.internals.optimizers import COUNT_ATTRIBUTES
@@ -10,7 +11,7 @@ NOT_STATE = ("param_dict", "sym_info", "allow_np_array", *COUNT_ATTRIBUTES)
 """Attributes that belong to this process's net, or that are kept per parameter."""
 PER_STEP = ("lr", "lr_scheduler", "num_update", "rescale_grad")
 
-_SCALARS = (type(None), bool, int, float, str)
+_SCALARS = (type(None), bool, int, float, str, np.generic)
 
 
 def is_built_in(optimizer: Optimizer) -> bool:
@@ -39,7 +40,7 @@ def multipliers(optimizer: Optimizer) -> list[tuple[float, float]]:
 def hyperparameters(optimizer: Optimizer) -> dict[str, Any]:
     """The scalar attributes, such as wd and momentum, that a user may change between steps."""
     return {
-        name: value
+        name: value.item() if isinstance(value, np.generic) else value
         for name, value in vars(optimizer).items()
         if isinstance(value, _SCALARS) and name not in PER_STEP
     }

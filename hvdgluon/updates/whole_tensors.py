@@ -4,7 +4,6 @@ The workers push their chunks, order a measurement, order the update, and pull.
 """
 
 from collections.abc import Iterable, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import mxnet as mx
@@ -16,6 +15,7 @@ from hvdgluon.gradients.norms import square_norm
 from hvdgluon.state import attributes
 from hvdgluon.updates.plain import PlainUpdate, States
 from hvdgluon.updates.server_orders import Action, ServerOrder
+from hvdgluon.updates.service import OptimizerService
 from hvdgluon.updates.settings import NOT_STATE, PER_STEP
 
 
@@ -28,7 +28,7 @@ class Share(NamedTuple):
     order_key: int
 
 
-class WholeTensorService:
+class WholeTensorService(OptimizerService):
     def __init__(
         self,
         optimizer: Optimizer,
@@ -37,6 +37,7 @@ class WholeTensorService:
         states: States,
         server: int,
     ) -> None:
+        super().__init__(optimizer, names)
         self._share = shares.get(server, Share([], {}, order_key=-1))
         self._layout = Layout(self._share.specs)
         self._received = allocate(self._layout.length)
@@ -50,28 +51,11 @@ class WholeTensorService:
             for spec in share.specs
             if spec.number not in self._weights
         }
-        self._optimizer = optimizer
-        optimizer.param_dict = {n: SimpleNamespace(name=name) for n, name in enumerate(names)}
         self._update = PlainUpdate(optimizer, self._layout, self._received, seed=None)
         self._update.restore({n: state for n, state in states.items() if n in self._weights})
-        self._numbers: list[int] = []
-        self._scheduled = False
 
     def served_keys(self) -> Iterable[int]:
         return [*self._share.chunks, self._share.order_key]
-
-    def configure(
-        self,
-        numbers: list[int],
-        multipliers: list[tuple[float, float]],
-        changed: dict[str, Any],
-        scheduled: bool,
-    ) -> None:
-        self._numbers = numbers
-        self._scheduled = scheduled
-        vars(self._optimizer).update(changed)
-        for parameter, pair in zip(self._optimizer.param_dict.values(), multipliers, strict=True):
-            parameter.lr_mult, parameter.wd_mult = pair
 
     def export(self) -> tuple[States, dict[str, Any]] | None:
         if not self._weights:
@@ -99,15 +83,7 @@ class WholeTensorService:
         self._publish()
 
     def _step(self, order: ServerOrder, held: list[int]) -> None:
-        def schedule(num_update: int) -> float:
-            return order.rate_after if num_update > order.num_update else order.rate_before
-
-        optimizer = self._optimizer
-        optimizer.num_update = order.num_update
-        optimizer.rescale_grad = order.scale
-        optimizer.lr_scheduler = schedule if self._scheduled else None
-        if not self._scheduled:
-            optimizer.lr = order.rate_after
+        self._obey(order)
         self._update.apply(
             {number: self._weights[number] for number in held},
             {n: self._stand_ins[n] for n in self._numbers if n in self._stand_ins},

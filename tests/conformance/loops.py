@@ -120,6 +120,36 @@ def accumulate_and_flush(world):
     return weights(net)
 
 
+@PARITY.add
+def accumulation_survives_grad_req_and_ends_with_its_trainer(world):
+    net = world.initialize(mlp())
+
+    def set_grad_req(step=None):
+        net.collect_params().setattr("grad_req", "write")
+
+    world.train(
+        net,
+        world.trainer(net, accumulate=2),
+        **({} if world.is_reference else {"between": set_grad_req}),
+    )
+    world.train(net, world.trainer(net, accumulate=2))
+    if world.is_reference:
+        set_grad_req()
+    return world.train(net, world.trainer(net))
+
+
+@PARITY.add
+def flush_inside_join_with_totals(world):
+    net = world.initialize(mlp())
+    trainer = world.trainer(net, kind="KVStoreTrainer", accumulate=2)
+    with trainer.join():
+        for batch, total in shards(world, [3, 4, 0, 3]):
+            backward(net, *batch)
+            trainer.step(total)
+        trainer.flush()
+    return weights(net)
+
+
 @CHECKS.add
 def accumulation_communicates_once_a_window(world):
     net = world.initialize(mlp())

@@ -34,6 +34,55 @@ def hybridized_with_static_memory(world):
 
 
 @PARITY.add
+def static_graph_that_has_already_trained(world):
+    """Such a graph keeps writing to the gradient arrays of its first backward pass."""
+    net = world.initialize(mlp())
+    net.hybridize(static_alloc=True, static_shape=True)
+    gradient = net[0].weight.grad()
+    world.backward(net, batches()[0])
+    world.train(net, world.trainer(net))
+    world.train(net, world.trainer(net, ADAM))
+    assert net[0].weight.grad() is gradient
+    return weights(net)
+
+
+@CHECKS.add(when=lambda setting: setting.workers > 1)
+def a_layer_initialised_anew_must_be_broadcast(world):
+    net = world.initialize(mlp())
+    trainer = world.trainer(net)
+    world.train(net, trainer)
+    net[1].initialize(mx.init.Constant(world.rank), force_reinit=True)
+    with pytest.raises(RuntimeError, match=r"net_dense1_weight.*broadcast_parameters"):
+        world.train(net, trainer)
+    hg.broadcast_parameters(net.collect_params())
+    world.train(net, trainer)
+
+
+@CHECKS.add
+def a_nan_batch_does_not_spoil_batch_norm(world):
+    net = nn.HybridSequential()
+    net.add(nn.BatchNorm(in_channels=FEATURES), nn.Dense(CLASSES, in_units=FEATURES))
+    net.initialize()
+    x, y = batches()[0]
+    with pytest.warns(RuntimeWarning, match="non-finite"):
+        world.train(net, world.trainer(net), [(x, y), (x * (1 if world.rank else np.nan), y)])
+    assert np.isfinite(net(nd.array(x)).asnumpy()).all()
+
+
+@PARITY.add
+def stale_gradients_are_not_summed_again(world):
+    net = world.initialize(Branches())
+    trainer = world.trainer(net)
+    for step, (x, _) in enumerate(batches()):
+        x, y = world.share((x, np.arange(12) % (1 if step else 4)))
+        net.backward(x, y)
+        trainer.allreduce_grads()
+        gluon.utils.clip_global_norm([p.grad() for p in net.collect_params().values()], 2.0)
+        trainer.update(len(x), ignore_stale_grad=True)
+    return weights(net)
+
+
+@PARITY.add
 def more_weights_than_one_message_holds(world):
     net = world.initialize(mlp(hidden=(40, 30_000)))
     net[2].weight.data()[:] *= 0.01

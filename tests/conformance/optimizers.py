@@ -92,7 +92,7 @@ def changed_between_steps(world, optimizer):
         trainer.set_learning_rate(trainer.learning_rate * 0.5)
         if step == 1:
             net[2].weight.lr_mult, net[0].weight.wd_mult = 3.0, 5.0
-            trainer.optimizer.wd = 0.05
+            trainer.optimizer.wd = np.float32(0.05)
 
     return world.train(net, trainer, between=change)
 

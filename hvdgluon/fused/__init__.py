@@ -1,0 +1,1 @@
+"""The common optimizers as one compiled pass over a flat buffer."""

@@ -1,0 +1,83 @@
+"""What the engine carries for a gradient: the contract, and the uncompressed way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from hvdgluon.backends.base import Backend, Channel
+from hvdgluon.gradients.layout import Layout
+from hvdgluon.stats import Stats
+
+Wait = Callable[[Iterable[int]], None]
+"""Returns once these parameters' gradients are in the buffer."""
+
+_LARGEST_BUCKET = 1 << 20
+
+
+@dataclass(frozen=True)
+class Link:
+    """The engine, between all ranks or between some."""
+
+    backend: Backend
+    ranks: Sequence[int]
+    stats: Stats
+
+
+class Transfer(ABC):
+    """Sums a flat gradient in place."""
+
+    def __init__(self, link: Link, layout: Layout, flat: np.ndarray) -> None:
+        self.flat = flat
+        self.memory: dict[str, np.ndarray] = {}
+        """What a lossy transfer carries from one step to the next."""
+        self._link = link
+        self._layout = layout
+        self._channels: list[Channel] = []
+
+    @abstractmethod
+    def send(self, wait: Wait) -> None: ...
+
+    @abstractmethod
+    def receive(self, numbers: Collection[int]) -> None:
+        """Finish the sum. Only these parameters' gradients will be used."""
+
+    def stand_by(self) -> None:
+        """What a rank outside the link does in place of both. Each channel runs once a step."""
+        for channel in self._channels:
+            channel.start()
+        for channel in self._channels:
+            channel.wait()
+
+    def _open(self, values: np.ndarray) -> Channel:
+        backend, ranks = self._link.backend, self._link.ranks
+        channel = (
+            backend.open(values)
+            if len(ranks) == backend.size
+            else backend.open_among(values, ranks)
+        )
+        self._channels.append(channel)
+        return channel
+
+    def _complete(self, channel: Channel) -> np.ndarray:
+        channel.wait()
+        self._link.stats.count_bytes(sent=channel.values.nbytes, received=channel.values.nbytes)
+        return channel.values
+
+
+class Uncompressed(Transfer):
+    def __init__(self, link: Link, layout: Layout, flat: np.ndarray) -> None:
+        super().__init__(link, layout, flat)
+        self._buckets = layout.buckets(_LARGEST_BUCKET)
+        for bucket in self._buckets:
+            self._open(flat[bucket.start : bucket.stop])
+
+    def send(self, wait: Wait) -> None:
+        for bucket, channel in zip(self._buckets, self._channels, strict=True):
+            wait(bucket.numbers)
+            channel.start()
+
+    def receive(self, numbers: Collection[int]) -> None:
+        for channel in self._channels:
+            self._complete(channel)

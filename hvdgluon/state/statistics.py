@@ -1,0 +1,33 @@
+"""Batch-norm statistics, which each rank gathers from its own share of the batches."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from mxnet.gluon import Parameter
+
+from hvdgluon.group.group import Group
+from hvdgluon.internals.parameters import is_initialized
+from hvdgluon.state.weights import set_weight
+
+_MEANS = ("running_mean", "moving_mean")
+_VARIANCES = ("running_var", "moving_var")
+
+
+def is_statistic(parameter: Parameter) -> bool:
+    return parameter.grad_req == "null" and parameter.name.endswith(_MEANS + _VARIANCES)
+
+
+def repair_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
+    """One NaN batch would leave them NaN for good. Take another rank's, or else start anew."""
+    own = {n: _values(p) for n, p in enumerate(parameters) if is_statistic(p) and is_initialized(p)}
+    healthy = {number: values for number, values in own.items() if np.isfinite(values).all()}
+    if not any(group.allgather(len(healthy) < len(own), call)):
+        return
+    everyone = group.allgather(healthy, call)
+    for number in own.keys() - healthy.keys():
+        start = np.full_like(own[number], parameters[number].name.endswith(_VARIANCES))
+        set_weight(parameters[number], next((o[number] for o in everyone if number in o), start))
+
+
+def _values(parameter: Parameter) -> np.ndarray:
+    return np.mean([array.asnumpy() for array in parameter.list_data()], axis=0)

@@ -1,0 +1,43 @@
+"""A sum to which only some workers contribute.
+
+A synchronous server waits for a push from every worker. A sparse push with no rows counts as one
+and carries no data, so each chunk is the single row of a sparse key.
+"""
+
+import mxnet as mx
+import numpy as np
+
+from kvstore import native
+from kvstore.client import Client
+
+
+class OptionalArray:
+    def __init__(self, client: Client, values: np.ndarray, takes_part: bool) -> None:
+        chunks = client.spread(len(values))
+        self._store = client.store
+        self._takes_part = takes_part
+        self._keys = [client.keys.take(chunk.server) for chunk in chunks]
+        self._rows = [native.as_ndarray(values[c.start : c.stop].reshape(1, -1)) for c in chunks]
+        self._only_row = mx.nd.zeros(1, ctx=mx.cpu(), dtype="int64")
+        self._store.init(self._keys, [self._filled(row) for row in self._rows])
+        self._messages = [
+            mx.nd.sparse.zeros("row_sparse", row.shape, mx.cpu(), row.dtype) for row in self._rows
+        ]
+
+    def push_and_pull(self) -> None:
+        if self._takes_part:
+            self._messages = [self._filled(row) for row in self._rows]
+        self._store.push(self._keys, self._messages)
+        for key, message, row in zip(self._keys, self._messages, self._rows, strict=True):
+            if self._takes_part:
+                self._store.row_sparse_pull(key, message, row_ids=self._only_row)
+                mx.nd.cast_storage(message, "default", out=row)
+
+    def wait(self) -> None:
+        for message in self._messages:
+            native.wait_to_write(message)
+
+    def _filled(self, row: mx.nd.NDArray) -> mx.nd.NDArray:
+        """Casting to sparse would drop a row of zeros."""
+        parts = (row, self._only_row)
+        return mx.nd.sparse.row_sparse_array(parts, shape=row.shape, ctx=mx.cpu(), dtype=row.dtype)
