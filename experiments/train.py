@@ -41,7 +41,13 @@ def train(args: argparse.Namespace) -> None:
     options = {"learning_rate": rate, "lr_scheduler": schedule}
     if has_momentum:
         options["momentum"] = 0.9
-    trainer = hg.Trainer(net.collect_params(), args.optimizer, options, accumulate=args.accumulate)
+    trainer = hg.Trainer(
+        net.collect_params(),
+        args.optimizer,
+        options,
+        accumulate=args.accumulate,
+        compression=args.compression,
+    )
     loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
 
     with progress_bar(args.epochs * len(loader), hidden=job.rank != 0) as bar:
@@ -99,6 +105,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--accumulate", type=int, default=1, help="batches in each update (default: 1)")
     add("--optimizer", type=str.lower, default="adam", help="any of MXNet's (default: adam)")
+    add("--compression", help="fp16, powersgd or 2bit (default: none)")
     add("--lr", type=float, help="where cosine decay starts (default: 0.002; sgd and nag: 0.05)")
     add("--seed", type=int, default=0, help="fixes the weights and the shuffle (default: 0)")
     args = parser.parse_args()

@@ -1,6 +1,7 @@
 """A worker's side of the store: chunked arrays, and commands to our own servers."""
 
 import base64
+import math
 import os
 import random
 import sys
@@ -12,9 +13,12 @@ from typing import Any
 import numpy as np
 
 from kvstore import commands, mailbox, native
-from kvstore.placement import Chunk, Keys, equal_chunks
+from kvstore.heap import keep_freed_memory
+from kvstore.placement import MAX_CHUNK, Chunk, Keys, chunk_size, equal_chunks
 from kvstore.server import Service
 
+_IN_FLIGHT = 3  # for each server: more would only queue, and let one worker run ahead
+_PROBE_VALUES = 1 << 16
 _UPLOAD_BYTES = 8 << 20
 
 
@@ -30,7 +34,10 @@ class ChunkedArray:
         self.chunks = list(chunks)
         self.keys = [client.keys.take(chunk.server) for chunk in chunks]
         self._store = client.store
-        self._parts = [native.as_ndarray(values[chunk.start : chunk.stop]) for chunk in chunks]
+        # Slices of one NDArray take turns in MXNet's engine, which bounds the chunks in flight.
+        servers = len({chunk.server for chunk in chunks})
+        lanes = [native.as_ndarray(values) for _ in range(min(len(chunks), _IN_FLIGHT * servers))]
+        self._parts = [lanes[i % len(lanes)][c.start : c.stop] for i, c in enumerate(chunks)]
         if self.keys:
             self._store.init(self.keys, self._parts)
 
@@ -54,6 +61,7 @@ class Client:
     def __init__(self, mode: str) -> None:
         # Placement is ours, so ps-lite must not split a key.
         os.environ["MXNET_KVSTORE_BIGARRAY_BOUND"] = str(2**31 - 1)
+        keep_freed_memory()
         self.store = native.open_store(mode)
         self.asynchronous = "async" in self.store.type
         self.rank: int = self.store.rank
@@ -64,8 +72,11 @@ class Client:
         self._requests = 0
         self._commanding = threading.RLock()
         self._first_server = 0
+        self.chunk_size = MAX_CHUNK
         if self.has_own_servers:
             self._open_mailboxes()
+        if not self.asynchronous:
+            self.chunk_size = chunk_size(self._measure_link())
 
     @property
     def has_own_servers(self) -> bool:
@@ -77,7 +88,7 @@ class Client:
 
     def spread(self, length: int) -> list[Chunk]:
         turn = [(self._first_server + i) % self.servers for i in range(self.servers)]
-        chunks = equal_chunks(length, turn)
+        chunks = equal_chunks(length, turn, self.chunk_size)
         # Arrays too small to split would otherwise all land on one server.
         self._first_server = (self._first_server + len(chunks)) % self.servers
         return chunks
@@ -105,6 +116,19 @@ class Client:
 
     def close(self) -> None:
         native.close_store(self.store)
+
+    def _measure_link(self) -> float:
+        """A server's bytes a second, the same figure on all workers."""
+        probe = self.array(np.zeros(_PROBE_VALUES, np.float32), [Chunk(0, 0, _PROBE_VALUES)])
+        quickest = math.inf
+        for attempt in range(4):
+            probe.values[0] = quickest if attempt else 0
+            started = time.perf_counter()
+            probe.push_and_pull()
+            probe.wait()
+            quickest = min(quickest, time.perf_counter() - started)
+        mean_seconds = float(probe.values[0]) / self.workers
+        return 2 * self.workers * probe.values.nbytes / mean_seconds
 
     def _open_mailboxes(self) -> None:
         size = mailbox.VALUES

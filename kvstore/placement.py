@@ -1,5 +1,6 @@
 """Which server holds which values."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,8 +12,9 @@ _FIRST_KEY = 20_000
 
 MAX_CHUNK = 1 << 18
 """Values in the largest message: 1 MiB of float32."""
-_MIN_CHUNK = 1 << 14
-_CHUNKS_IN_PIPELINE = 8
+_MIN_CHUNK = 1 << 12
+_CHUNKS_IN_PIPELINE = 32
+_CHUNK_SECONDS = 0.0013  # long enough to dwarf the cost of a message
 
 
 class Chunk(NamedTuple):
@@ -21,15 +23,22 @@ class Chunk(NamedTuple):
     stop: int
 
 
-def equal_chunks(length: int, servers: Sequence[int]) -> list[Chunk]:
+def chunk_size(bytes_per_second: float) -> int:
+    """A slow link wants many small chunks to keep both directions busy, a fast one few."""
+    values = 2 ** round(math.log2(max(1.0, bytes_per_second * _CHUNK_SECONDS / 4)))
+    return min(max(values, _MIN_CHUNK), MAX_CHUNK)
+
+
+def equal_chunks(length: int, servers: Sequence[int], wanted: int = MAX_CHUNK) -> list[Chunk]:
     """Cut `length` values into equal chunks, the same number for each server, taken in turn.
 
-    A server gets several, so that it sends back one while it still receives the next.
+    A server gets several, so that it sends back one while it still receives the next. They
+    have the `wanted` size, or more if the pipeline is full anyway.
     """
     if length <= _MIN_CHUNK:
         return [Chunk(servers[0], 0, length)] if length else []
     share = -(-length // len(servers))
-    each = max(-(-share // MAX_CHUNK), min(_CHUNKS_IN_PIPELINE, share // _MIN_CHUNK))
+    each = max(-(-share // MAX_CHUNK), min(_CHUNKS_IN_PIPELINE, round(share / wanted)))
     count = min(each * len(servers), length)
     return [
         Chunk(servers[i % len(servers)], length * i // count, length * (i + 1) // count)

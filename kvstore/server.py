@@ -13,6 +13,7 @@ import mxnet as mx
 import numpy as np
 
 from kvstore import commands, mailbox, native
+from kvstore.heap import keep_freed_memory
 
 
 class Service(Protocol):
@@ -42,6 +43,7 @@ class Server:
         self._partial_sums: dict[int, tuple[int, np.ndarray]] = {}
 
     def run(self) -> None:
+        keep_freed_memory()
         native.run_server(self._store, self._on_command)
 
     def _on_command(self, body: bytes) -> None:

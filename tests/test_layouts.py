@@ -29,20 +29,15 @@ def test_runs_cover_the_chosen_values_and_no_others(layout, chosen):
 
 
 @given(layouts, st.integers(1, 500))
-def test_buckets_tile_the_buffer_and_know_their_parameters(layout, limit):
-    owner = np.full(layout.length, -1)
-    for number, slot in layout.slots.items():
-        owner[slot.start : slot.end] = number
-    buckets = layout.buckets(limit)
-    assert [0, *(b.stop for b in buckets)] == [*(b.start for b in buckets), layout.length]
-    for start, stop, numbers in buckets:
-        assert 0 < stop - start <= limit
-        assert set(numbers) == set(owner[start:stop]) - {-1}
+def test_buckets_tile_the_buffer(layout, limit):
+    starts, stops = zip(*layout.buckets(limit), strict=True)
+    assert [0, *stops] == [*starts, layout.length]
+    assert all(0 < stop - start <= limit for start, stop in layout.buckets(limit))
 
 
-@given(st.integers(1, 10**8), st.integers(1, 40))
-def test_chunks_are_equal_bounded_and_evenly_spread(length, servers):
-    chunks = placement.equal_chunks(length, range(servers))
+@given(st.integers(1, 10**8), st.integers(1, 40), st.floats(1e5, 1e11))
+def test_chunks_are_equal_bounded_and_evenly_spread(length, servers, link):
+    chunks = placement.equal_chunks(length, range(servers), placement.chunk_size(link))
     assert [0, *(c.stop for c in chunks)] == [*(c.start for c in chunks), length]
     sizes = [chunk.stop - chunk.start for chunk in chunks]
     assert min(sizes) > 0 and max(sizes) <= min(min(sizes) + 1, placement.MAX_CHUNK)

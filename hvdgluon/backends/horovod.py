@@ -3,7 +3,8 @@
 import itertools
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any
 
@@ -31,6 +32,22 @@ class _Allreduce(Channel):
         self._tensor.wait_to_read()
 
 
+@contextmanager
+def _new_threads_never_preempt() -> Iterator[None]:
+    """Gloo's socket thread spins on a lock that Horovod's thread holds while it sends.
+
+    On one core, waking it preempts the holder, and it spins for a whole time slice: most of the
+    cost of a small allreduce. Threads inherit SCHED_BATCH, under which a wake-up does not preempt.
+    """
+    ordinary = os.sched_getscheduler(0) == os.SCHED_OTHER
+    with ExitStack() as restore:
+        with suppress(OSError):
+            if ordinary:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+                restore.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
+        yield
+
+
 class HorovodBackend(Backend):
     name = "horovod"
 
@@ -49,12 +66,14 @@ class HorovodBackend(Backend):
         # Gloo would give a rank that starts late 30 seconds. Stalls are the watchdog's to report.
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + 30))
         os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
+        os.environ["HOROVOD_SLEEP_WHILE_IDLE"] = "1"  # our build's; any other ignores it
         # Process sets slow every cycle, so only a job with several hosts of several ranks has them.
         counts = (os.environ.get(f"HOROVOD_{kind}_SIZE") for kind in ("LOCAL", "CROSS"))
         if os.environ.get("HOROVOD_SIZE") not in counts and not hvd.is_initialized():
             os.environ["HOROVOD_DYNAMIC_PROCESS_SETS"] = "1"
             self.sums_among_some = True
-        hvd.init()
+        with _new_threads_never_preempt():
+            hvd.init()
         self._process_sets: dict[tuple[int, ...], Any] = {}
         self._hvd = hvd
         self._names = (f"hvdgluon.{number}" for number in itertools.count())

@@ -135,5 +135,38 @@ void collect(const Piece *pieces, int64_t count, const float *published, float *
                piece->length * sizeof(float));
 }
 
+int differs(const Piece *pieces, int64_t count, const float *published, float **weights) {
+    for (const Piece *piece = pieces; piece < pieces + count; piece++)
+        if (memcmp(weights[piece->number] + piece->offset, published + piece->start,
+                   piece->length * sizeof(float)))
+            return 1;
+    return 0;
+}
+
+/* Loops over MXNet's C API. Like it, they return non-zero on failure. */
+
+int call_each(int (*function)(void *, void *), void **handles, int64_t count, char *results,
+              int64_t stride) {
+    for (int64_t i = 0; i < count; i++)
+        if (handles[i] && function(handles[i], results + i * stride)) return -1;
+    return 0;
+}
+
+typedef struct {
+    void *handle, *place;
+    size_t size;
+} Route;
+
+int copy_arrays(int (*wait)(void *), int (*find)(void *, void **), const Route *routes,
+                int64_t count) {
+    /* Backward writes the last one last, so in this order only one wait has to sleep. */
+    for (const Route *route = routes + count; route-- > routes;) {
+        void *values;
+        if (wait(route->handle) || find(route->handle, &values)) return -1;
+        memcpy(route->place, values, route->size);
+    }
+    return 0;
+}
+
 /* An operation for MXNet's engine, whose threads should not have to enter Python. */
 void do_nothing(void *context, void *argument) {}

@@ -43,6 +43,16 @@ def library() -> ctypes.CDLL | None:
     kernel.add_up.argtypes = [address, count, address, count, address, address]
     kernel.update.argtypes = [address, count, ctypes.POINTER(Rule), *[address] * 5, count]
     kernel.collect.argtypes = [address, count, address, address]
+    kernel.differs.argtypes = kernel.collect.argtypes
+    kernel.call_each.argtypes = [address, address, count, address, count]
+    kernel.copy_arrays.argtypes = [address, address, address, count]
+    return kernel
+
+
+def required() -> ctypes.CDLL:
+    """For code that runs only where the ranks have found the kernel."""
+    if (kernel := library()) is None:
+        raise HvdgluonError("The fused update is not available here. Install g++ on every host.")
     return kernel
 
 
@@ -87,11 +97,10 @@ class Pieces:
     def ids(self) -> np.ndarray:
         return self.table[:, _ID]
 
-    def run(self, function: Any, *arguments: Any) -> None:
+    def run(self, function: Any, *arguments: Any) -> list[int]:
         if len(self._parts) == 1:
-            function(*self._parts[0], *arguments)
-        else:
-            list(_pool().map(lambda part: function(*part, *arguments), self._parts))
+            return [function(*self._parts[0], *arguments)]
+        return list(_pool().map(lambda part: function(*part, *arguments), self._parts))
 
 
 def _split(table: np.ndarray, count: int) -> list[np.ndarray]:

@@ -12,7 +12,7 @@ from mxnet.optimizer import Optimizer
 from hvdgluon.errors import UsageError
 from hvdgluon.fused.kernel import Rule
 from hvdgluon.internals.optimizers import count_update, update_counts
-from hvdgluon.updates.settings import current_rate
+from hvdgluon.updates.settings import current_rate, multipliers
 
 _SGD, _SGD_MOMENTUM, _NAG, _ADAM, _ADAGRAD, _RMSPROP, _RMSPROP_CENTERED = range(7)
 _KINDS = (built_in.SGD, built_in.NAG, built_in.Adam, built_in.AdaGrad, built_in.RMSProp)
@@ -30,6 +30,7 @@ class FusedOptimizer:
         self._optimizer = optimizer
         self.rates = np.zeros(len(optimizer.param_dict), np.float32)
         self.decays = np.zeros_like(self.rates)
+        self._multipliers: list[tuple[float, float]] = []
         sample = optimizer.create_state(0, mx.nd.zeros(1, ctx=mx.cpu()))
         self._state_is_tuple = isinstance(sample, tuple)
         self.state_count = len(self._arrays_of(sample))
@@ -39,17 +40,14 @@ class FusedOptimizer:
         optimizer = self._optimizer
         optimizer.rescale_grad = scale
         rule = self._rule()
+        if (current := multipliers(optimizer)) != self._multipliers:
+            self._multipliers = current
+            self._lr_mults, self._wd_mults = np.array(current, np.float64).T
         rates = self._count(numbers)
         if rule.kind == _ADAM:
-            counts = update_counts(optimizer)
-            corrections = {
-                t: math.sqrt(1 - optimizer.beta2**t) / (1 - optimizer.beta1**t)
-                for t in set(counts.values())
-            }
-            rates = [rate * corrections[counts[n]] for rate, n in zip(rates, numbers, strict=True)]
-        parameters = [optimizer.param_dict[number] for number in numbers]
-        self.rates[numbers] = [r * p.lr_mult for r, p in zip(rates, parameters, strict=True)]
-        self.decays[numbers] = [optimizer.wd * parameter.wd_mult for parameter in parameters]
+            rates = rates * self._bias_corrections()
+        np.multiply(rates, self._lr_mults, out=self.rates, casting="same_kind")
+        np.multiply(optimizer.wd, self._wd_mults, out=self.decays, casting="same_kind")
         return rule
 
     def as_state(self, arrays: Sequence[np.ndarray]) -> Any:
@@ -72,19 +70,31 @@ class FusedOptimizer:
     def _arrays_of(state: Any) -> list[Any]:
         return list(state) if isinstance(state, tuple) else [] if state is None else [state]
 
-    def _count(self, numbers: Sequence[int]) -> list[float]:
+    def _count(self, numbers: Sequence[int]) -> float | np.ndarray:
+        """Returns the learning rate: by parameter number, where it differs between them."""
         optimizer = self._optimizer
         num_update, earlier_rate = optimizer.num_update, current_rate(optimizer)
         count_update(optimizer, numbers)
-        rates = [optimizer.learning_rate] * len(numbers)
         counts = update_counts(optimizer)
-        if num_update < optimizer.num_update > counts[numbers[0]] and earlier_rate is not None:
-            # A parameter that was frozen lags in its count. MXNet's scheduler moves on only at
-            # the first group of parameters with one that does not.
-            first = next(i for i, n in enumerate(numbers) if counts[n] == optimizer.num_update)
-            first -= first % max(optimizer.aggregate_num, 1)
-            rates[:first] = [earlier_rate] * first
+        if num_update == optimizer.num_update or counts[numbers[0]] == optimizer.num_update:
+            return optimizer.learning_rate
+        # A parameter that was frozen lags in its count. MXNet's scheduler moves on only at the
+        # first group of parameters with one that does not.
+        first = next(i for i, n in enumerate(numbers) if counts[n] == optimizer.num_update)
+        first -= first % max(optimizer.aggregate_num, 1)
+        rates = np.full(len(self.rates), optimizer.learning_rate, np.float64)
+        rates[numbers[:first]] = optimizer.learning_rate if earlier_rate is None else earlier_rate
         return rates
+
+    def _bias_corrections(self) -> float | np.ndarray:
+        optimizer, counts = self._optimizer, update_counts(self._optimizer)
+        steps = set(counts.values())
+        t = (
+            steps.pop()
+            if len(steps) == 1
+            else np.array([counts.get(n, 1) for n in range(len(self.rates))])
+        )
+        return (1 - optimizer.beta2**t) ** 0.5 / (1 - optimizer.beta1**t)
 
     def _rule(self) -> Rule:
         o = self._optimizer

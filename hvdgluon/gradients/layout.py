@@ -47,13 +47,6 @@ class Slot(NamedTuple):
         return self.stop + (self.spec.shape[0] if self.spec.sparse else 0)
 
 
-class Bucket(NamedTuple):
-    start: int
-    stop: int
-    numbers: list[int]
-    """The parameters with values in it."""
-
-
 class Layout:
     def __init__(self, specs: Iterable[Spec]) -> None:
         self.slots: dict[int, Slot] = {}
@@ -70,16 +63,11 @@ class Layout:
     def is_dense_float32(self) -> bool:
         return all(spec.dtype == "float32" and not spec.sparse for spec in self.specs)
 
-    def buckets(self, limit: int) -> list[Bucket]:
+    def buckets(self, limit: int) -> list[tuple[int, int]]:
         """Equal ranges of at most `limit` values."""
         count = -(-self.length // limit)
-        edges = [self.length * i // count for i in range(count)] + [self.length]
-        return [
-            Bucket(
-                start, stop, [n for n, s in self.slots.items() if s.start < stop and start < s.end]
-            )
-            for start, stop in itertools.pairwise(edges)
-        ]
+        edges = [self.length * i // count for i in range(count)]
+        return list(itertools.pairwise([*edges, self.length]))
 
     def pieces(self) -> list[tuple[int, int, int]]:
         """Each parameter's values in ranges that fit the CPU's cache: (number, start, stop)."""

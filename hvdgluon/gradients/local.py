@@ -43,8 +43,8 @@ class LocalGradients:
         self._views = {n: as_ndarray(slot.values(flat)) for n, slot in layout.slots.items()}
         self._frozen: list[int] = []
         self._converted: dict[int, Slot] = {}
-        self._direct = Gradients({})
-        self._pending: set[int] = set()
+        self._direct = Gradients([], flat)
+        self._copied_up_to = layout.length
 
     def attach(self) -> None:
         """Look at the parameters' arrays again, after Gluon has replaced some."""
@@ -54,18 +54,18 @@ class LocalGradients:
         self.weights = Weights(parameters, trainable)
         self._converted = {n: slots[n] for n in trainable if not slots[n].spec.is_plain}
         self._direct = Gradients(
-            {
-                number: (parameters[number].list_grad()[0], slots[number].values(self.flat))
-                for number in trainable
-                if number not in self._converted
-            }
+            [
+                (number, slot.start, parameters[number].list_grad()[0])
+                for number, slot in slots.items()
+                if slot.spec.is_plain and parameters[number].grad_req != "null"
+            ],
+            self.flat,
         )
-        self._pending = set()
 
     def stage(self, first_context_only: bool = False) -> None:
         """Begin to copy the gradients in. `wait` finishes it."""
         self.zero(self._frozen)
-        self._pending = set(self.layout.slots).difference(self._frozen)
+        self._copied_up_to = 0
         for number, slot in self._converted.items():
             parameter = self._parameters[number]
             gradients = parameter.list_grad()[:1] if first_context_only else _written(parameter)
@@ -77,15 +77,15 @@ class LocalGradients:
             parts = [classic(g).astype("float32", copy=False).as_in_context(ctx) for g in gradients]
             (mx.nd.add_n(*parts) if len(parts) > 1 else parts[0]).copyto(self._views[number])
 
-    def wait(self, numbers: Iterable[int] | None = None) -> None:
-        """Until these parameters' gradients, by default all, are in the buffer."""
-        if numbers is None:
-            mx.nd.waitall()  # one wake-up, in place of one for each layer
-        due = set(self._pending) if numbers is None else self._pending.intersection(numbers)
-        self._pending -= due
-        self._direct.copy_out(due.difference(self._converted))
-        for number in due.intersection(self._converted):
-            self._views[number].wait_to_read()
+    def wait(self, stop: int | None = None) -> None:
+        """Until the buffer is filled up to `stop`, by default to its end."""
+        start, stop = self._copied_up_to, self.layout.length if stop is None else stop
+        if start < stop:
+            self._copied_up_to = stop
+            self._direct.copy_out(start, stop)
+            for number, slot in self._converted.items():
+                if start <= slot.start < stop:
+                    self._views[number].wait_to_read()
 
     def zero(self, numbers: Iterable[int]) -> None:
         """Contribute nothing for these parameters in this step."""
@@ -95,7 +95,7 @@ class LocalGradients:
 
     def clear(self, numbers: Collection[int]) -> None:
         """Zero these parameters' own gradient arrays."""
-        self._direct.zero([number for number in numbers if number not in self._converted])
+        self._direct.zero(set(numbers))
         for number in self._converted.keys() & numbers:
             self._parameters[number].zero_grad()
 

@@ -99,7 +99,7 @@ class HostReducer(Reducer):
             return self._gradients
         self._sum_on_host()
         if self.team.rank == 0:
-            self.transfer.send(lambda numbers: None)
+            self.transfer.send(lambda stop: None)
             self.transfer.receive(numbers)
         else:
             self.transfer.stand_by()

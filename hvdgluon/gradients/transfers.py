@@ -1,7 +1,7 @@
 """What the engine carries for a gradient: the contract, and the uncompressed way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,10 +10,13 @@ from hvdgluon.backends.base import Backend, Channel
 from hvdgluon.gradients.layout import Layout
 from hvdgluon.stats import Stats
 
-Wait = Callable[[Iterable[int]], None]
-"""Returns once these parameters' gradients are in the buffer."""
+Wait = Callable[[int], None]
+"""Returns once the buffer is filled up to this place."""
 
-_LARGEST_BUCKET = 1 << 20
+# Several buckets, so that one travels while backward fills the next, but not so small that the
+# cost of a message shows.
+_BUCKETS = 8
+_SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 17, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,15 @@ class Transfer(ABC):
 class Uncompressed(Transfer):
     def __init__(self, link: Link, layout: Layout, flat: np.ndarray) -> None:
         super().__init__(link, layout, flat)
-        self._buckets = layout.buckets(_LARGEST_BUCKET)
-        for bucket in self._buckets:
-            self._open(flat[bucket.start : bucket.stop])
+        self._buckets = layout.buckets(
+            min(max(_SMALLEST_BUCKET, layout.length // _BUCKETS), _LARGEST_BUCKET)
+        )
+        for start, stop in self._buckets:
+            self._open(flat[start:stop])
 
     def send(self, wait: Wait) -> None:
-        for bucket, channel in zip(self._buckets, self._channels, strict=True):
-            wait(bucket.numbers)
+        for (_, stop), channel in zip(self._buckets, self._channels, strict=True):
+            wait(stop)
             channel.start()
 
     def receive(self, numbers: Collection[int]) -> None:

@@ -10,7 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdgluon.cache import cache_dir
-from hvdgluon.errors import JobError
+from hvdgluon.errors import HvdgluonError, JobError
+from hvdgluon.fused.build import load_kernel
 from hvdgluon.install import recipe, repairs
 from hvdgluon.install.commands import SetupError, import_failure, run_pip
 from hvdgluon.install.wheel import Report, build_wheel, cached_wheel, check_build_tools
@@ -30,6 +31,7 @@ def set_up(report: Report, *, force: bool = False) -> str:
         log = folder / "setup.log"
         log.write_text("")
         _make_imports_work(log, report)
+        _build_kernel(report)
         if installed:
             report(f"Trying the installed Horovod {installed}", None)
             if (failure := allreduce_failure()) is None:
@@ -93,6 +95,14 @@ def _exclusive_use(folder: Path, report: Report) -> Iterator[None]:
             report("Waiting for another `hvdgluon setup` to finish", None)
             fcntl.flock(lock, fcntl.LOCK_EX)
         yield
+
+
+def _build_kernel(report: Report) -> None:
+    report("Compiling the fused update", None)
+    try:
+        load_kernel()
+    except HvdgluonError as error:  # training works without it
+        report(str(error), None)
 
 
 def _make_imports_work(log: Path, report: Report) -> None:

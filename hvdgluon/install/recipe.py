@@ -49,6 +49,39 @@ class Patch:
         file.write_text(text.replace(self.old, self.new), encoding="utf-8")
 
 
+_QUEUE = "horovod/common/tensor_queue.cc"
+_SLEEP_WHILE_IDLE = """#include "logging.h"
+
+#include <chrono>
+#include <condition_variable>
+#include <cstdlib>
+
+namespace {
+// Never destroyed: the background thread may still wait on them at exit.
+auto& idle_mutex = *new std::mutex;
+auto& idle_signal = *new std::condition_variable;
+long queued_tensors = 0;
+
+void CountQueuedTensors(long change) {
+  std::lock_guard<std::mutex> guard(idle_mutex);
+  queued_tensors += change;
+  idle_signal.notify_one();
+}
+} // namespace
+
+void HvdgluonSleepWhileIdle() {
+  static const bool wanted = std::getenv("HOROVOD_SLEEP_WHILE_IDLE") != nullptr;
+  if (!wanted) return;
+  std::unique_lock<std::mutex> lock(idle_mutex);
+  idle_signal.wait_for(lock, std::chrono::milliseconds(100), [] { return queued_tensors > 0; });
+}
+"""
+
+
+def _after(path: str, line: str, added: str) -> Patch:
+    return Patch(path, line, f"{line} {added}")
+
+
 PATCHES = (
     # Process sets ignore HOROVOD_GLOO_IFACE and listen on the address of the host's own name.
     # That exposes a local job, and breaks a multi-host one where the name resolves to loopback.
@@ -56,6 +89,21 @@ PATCHES = (
         "horovod/common/gloo/gloo_context.cc",
         "  assert(global_context.IsEnabled());\n",
         "  assert(global_context.IsEnabled());\n  gloo_iface_ = global_context.gloo_iface_;\n",
+    ),
+    # The background threads confer every millisecond even with nothing to send, which takes a
+    # millisecond from each step on a busy core. With HOROVOD_SLEEP_WHILE_IDLE, which only
+    # hvdgluon.init() sets, a thread sleeps until its rank has a tensor.
+    Patch(_QUEUE, '#include "logging.h"\n', _SLEEP_WHILE_IDLE),
+    _after(_QUEUE, "emplace(e.tensor_name, std::move(e));", "CountQueuedTensors(1);"),
+    _after(_QUEUE, "std::move(entries[i]));", "CountQueuedTensors(1);"),
+    _after(_QUEUE, "        tensor_table_.erase(iter);", "CountQueuedTensors(-1);"),
+    _after(
+        "horovod/common/operations.cc", '#include "timeline.h"', "\nvoid HvdgluonSleepWhileIdle();"
+    ),
+    _after(
+        "horovod/common/operations.cc",
+        "bool RunLoopOnce(HorovodGlobalState& state) {",
+        "HvdgluonSleepWhileIdle();",
     ),
     # A cached wheel must find the MXNet beside it, not the one in the environment that built it.
     Patch(

@@ -1,7 +1,11 @@
-"""Many arrays at once, through MXNet's C API: a step cannot afford its Python wrappers."""
+"""Many arrays at once, through MXNet's C API: a step cannot afford its Python wrappers.
 
+The loops run in the kernel where there is one.
+"""
+
+import bisect
 import ctypes
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,85 +13,100 @@ from mxnet.base import _LIB, check_call
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray, waitall
 
+from hvdgluon.fused import kernel
 
-class _Context(ctypes.Structure):
-    _fields_ = (("device_type", ctypes.c_int), ("device_id", ctypes.c_int))
+_CPU = (ctypes.c_int * 2)(1, 0)  # a Context: device type and number
 
 
-_CPU = _Context(1, 0)
+def _handles(arrays: Sequence[NDArray | None]) -> ctypes.Array:
+    return (ctypes.c_void_p * len(arrays))(*(None if a is None else a.handle for a in arrays))
+
+
+def _call_each(function: Any, handles: ctypes.Array, results: ctypes.Array | None = None) -> None:
+    """`function(handle, &result)` for each handle that is not null, or `function(handle, 0)`."""
+    stride = ctypes.sizeof(results) // len(results) if results else 0
+    if library := kernel.library():
+        check_call(library.call_each(function, handles, len(handles), results, stride))
+        return
+    for i, handle in enumerate(handles):
+        if handle:
+            result = ctypes.byref(results, i * stride) if results else 0
+            check_call(function(ctypes.c_void_p(handle), result))
 
 
 class Weights:
     """The arrays that some parameters have now. Make a new one when Gluon replaces them."""
 
     def __init__(self, parameters: Sequence[Parameter], numbers: Sequence[int]) -> None:
+        self.numbers = numbers
         self._arrays = {number: list(parameters[number]._data) for number in numbers}
-        self._numbers = [n for n, arrays in self._arrays.items() for _ in arrays]
-        handles = [array.handle for arrays in self._arrays.values() for array in arrays]
-        self._fresh = (ctypes.c_int * len(handles))()
-        self._flags = [(h, ctypes.byref(self._fresh, 4 * i)) for i, h in enumerate(handles)]
+        self._owners = [n for n, arrays in self._arrays.items() for _ in arrays]
+        self._all = _handles([array for arrays in self._arrays.values() for array in arrays])
+        self._firsts = _handles([self._arrays.get(n, [None])[0] for n in range(len(parameters))])
+        self._fresh = (ctypes.c_int * len(self._all))()
+        self._all_fresh = bytes(np.ones(len(self._all), np.intc))
         self._addresses = (ctypes.c_void_p * len(parameters))()
-        self._firsts = {
-            number: (arrays[0].handle, ctypes.byref(self._addresses, 8 * number))
-            for number, arrays in self._arrays.items()
-        }
-        self._handles = (ctypes.c_void_p * len(handles))(*(handle.value for handle in handles))
 
     def stale(self) -> list[int]:
         """The parameters whose gradient backward has written on no context since `mark_used`."""
-        read = _LIB.MXNDArrayGetGradState
-        for handle, flag in self._flags:
-            read(handle, flag)
-        if all(self._fresh[:]):
+        _call_each(_LIB.MXNDArrayGetGradState, self._all, self._fresh)
+        if bytes(self._fresh) == self._all_fresh:
             return []
-        fresh = {number for number, flag in zip(self._numbers, self._fresh, strict=True) if flag}
+        fresh = {number for number, flag in zip(self._owners, self._fresh, strict=True) if flag}
         return [number for number in self._arrays if number not in fresh]
 
     def mark_used(self) -> None:
-        write = _LIB.MXNDArraySetGradState
-        for handle, _ in self._flags:
-            write(handle, 0)
+        _call_each(_LIB.MXNDArraySetGradState, self._all)
 
     def addresses(self) -> ctypes.Array:
         """By parameter number, the values on the first context. Good until the next forward pass.
 
         An inference pass leaves weights in oneDNN's blocked layout. This call undoes that.
         """
-        read = _LIB.MXNDArrayGetData
-        for handle, address in self._firsts.values():
-            if read(handle, address):
-                check_call(-1)
+        waitall()  # a forward pass may still be reading the weights
+        _call_each(_LIB.MXNDArrayGetData, self._firsts, self._addresses)
         return self._addresses
 
-    def note_written(self, do_nothing: Any) -> None:
+    def note_written(self) -> None:
         """Operators that cache weights, such as oneDNN's RNN, watch the engine's write counts."""
-        arguments = (None, 0, self._handles, len(self._handles), None, 0, b"hvdgluon")
-        check_call(_LIB.MXEnginePushSyncND(do_nothing, None, None, ctypes.byref(_CPU), *arguments))
+        operation = (kernel.required().do_nothing, None, None, _CPU)
+        variables = (None, 0, self._all, len(self._all))
+        check_call(_LIB.MXEnginePushSyncND(*operation, *variables, None, 0, b"hvdgluon"))
 
 
 class Gradients:
-    """Dense CPU arrays, each with the place that it is copied to."""
+    """Dense float32 CPU arrays, each with its number and its start in `flat`, in that order."""
 
-    def __init__(self, pairs: Mapping[int, tuple[NDArray, np.ndarray]]) -> None:
-        self._pairs = pairs
-        self._routes = {
-            number: (array.handle, place.ctypes.data, place.nbytes)
-            for number, (array, place) in pairs.items()
-        }
-        self._address = ctypes.c_void_p()
+    def __init__(self, items: Sequence[tuple[int, int, NDArray]], flat: np.ndarray) -> None:
+        self._items = items
+        self._starts = [start for _, start, _ in items]
+        self._routes = np.array(
+            [(a.handle.value, flat[start:].ctypes.data, 4 * a.size) for _, start, a in items],
+            np.uintp,
+        ).reshape(-1, 3)
 
-    def copy_out(self, numbers: Iterable[int]) -> None:
-        wait, find, copy = _LIB.MXNDArrayWaitToRead, _LIB.MXNDArrayGetData, ctypes.memmove
-        address, reference = self._address, ctypes.byref(self._address)
-        for number in numbers:
-            handle, place, size = self._routes[number]
-            if wait(handle) or find(handle, reference):
-                check_call(-1)
-            copy(place, address, size)
+    def copy_out(self, start: int, stop: int) -> None:
+        """Those that begin in this range, once backward has written them."""
+        first, last = (bisect.bisect_left(self._starts, edge) for edge in (start, stop))
+        routes = self._routes[first:last]
+        if library := kernel.library():
+            functions = (_LIB.MXNDArrayWaitToRead, _LIB.MXNDArrayGetData)
+            check_call(library.copy_arrays(*functions, routes.ctypes.data, len(routes)))
+            return
+        for handle, place, size in routes.tolist():
+            check_call(_LIB.MXNDArrayWaitToRead(ctypes.c_void_p(handle)))
+            ctypes.memmove(place, _address(handle), size)
 
-    def zero(self, numbers: Iterable[int]) -> None:
+    def zero(self, numbers: Collection[int]) -> None:
         waitall()
-        for number in numbers:
-            handle, _, size = self._routes[number]
-            check_call(_LIB.MXNDArrayGetData(handle, ctypes.byref(self._address)))
-            ctypes.memset(self._address, 0, size)
+        for (number, _, _), (handle, _, size) in zip(
+            self._items, self._routes.tolist(), strict=True
+        ):
+            if number in numbers:
+                ctypes.memset(_address(handle), 0, size)
+
+
+def _address(handle: int) -> ctypes.c_void_p:
+    address = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(ctypes.c_void_p(handle), ctypes.byref(address)))
+    return address

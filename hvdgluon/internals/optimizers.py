@@ -28,7 +28,10 @@ def count_on_device(optimizer: Optimizer, device_id: int) -> None:
 
 def count_update(optimizer: Optimizer, indices: Iterable[int]) -> None:
     """Advance the counts for an update that is computed elsewhere."""
-    optimizer._update_count(list(indices))
+    counts, first = optimizer._index_update_count, optimizer.begin_num_update
+    advanced = {index: counts.get(index, first) + 1 for index in indices}
+    counts.update(advanced)
+    optimizer.num_update = max(optimizer.num_update, *advanced.values())
 
 
 def gradient_scale(trainer: Trainer) -> float:

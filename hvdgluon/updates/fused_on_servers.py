@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from mxnet.optimizer import Optimizer
 
+from hvdgluon.fused import kernel
+from hvdgluon.fused.kernel import Pieces
 from hvdgluon.fused.optimizers import FusedOptimizer
 from hvdgluon.gradients.layout import allocate
 from hvdgluon.gradients.local import LocalGradients
@@ -20,7 +22,7 @@ from hvdgluon.updates.plain import States
 from hvdgluon.updates.server_orders import ORDER_VALUES, Action, ServerOrder
 from hvdgluon.updates.streaming import Placement, StreamingService
 from kvstore.client import Client
-from kvstore.placement import Chunk, equal_chunks
+from kvstore.placement import Chunk
 from kvstore.server import Service
 
 
@@ -32,13 +34,15 @@ class StreamingPath(ServerPath):
     def __init__(self, training: Training, local: LocalGradients, client: Client) -> None:
         super().__init__(training, local, client)
         self._fused = FusedOptimizer(training.optimizer)
-        chunks = equal_chunks(local.layout.length, range(client.servers))
+        chunks = client.spread(local.layout.length)
         edges = [0, *itertools.accumulate(c.stop - c.start + ORDER_VALUES for c in chunks)]
         messages = [Chunk(c.server, *edges[i : i + 2]) for i, c in enumerate(chunks)]
         self._wire = client.array(allocate(edges[-1]), messages)
         self._messages = [self._wire.values[start:stop] for _, start, stop in messages]
         self._chunks = dict(zip(self._wire.keys, chunks, strict=True))
         self._pulled = allocate(local.layout.length)
+        self._is_direct = all(spec.is_plain for spec in local.layout.specs)
+        self._pieces = Pieces.of(local.layout)
 
     def begin(self, numbers: Collection[int], may_send: bool) -> int:
         flags = super().begin(numbers, may_send)
@@ -90,10 +94,23 @@ class StreamingPath(ServerPath):
         leads = self._training.group.rank == order.leader
         gradient = self.local.flat if leads or not order.summed else None
         self._exchange(gradient, self._count(order, order.scale), leads)
+        if self._is_direct:
+            self._with_weights(kernel.required().collect, order.numbers)
+            self.local.weights.note_written()
+            return True
         for number in order.numbers:
             weight = self.local.layout.slots[number].values(self._pulled)
             set_weight(self._training.parameters[number], weight)
         return True
+
+    def _weights_are_edited(self) -> bool:
+        if not self._is_direct:
+            return super()._weights_are_edited()
+        return any(self._with_weights(kernel.required().differs, self.local.weights.numbers))
+
+    def _with_weights(self, function: Any, numbers: Collection[int]) -> list[int]:
+        places = (self._pulled.ctypes.data, self.local.weights.addresses())
+        return self._pieces.only(numbers).run(function, *places)
 
     def _exchange(self, flat: np.ndarray | None, order: ServerOrder, leads: bool) -> None:
         pairs = list(zip(self._chunks.values(), self._messages, strict=True))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Collection
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 
 from hvdgluon.fused import kernel
@@ -28,9 +27,7 @@ class FusedPath(WorkerPath):
         """`memory` has the buffers of `buffer_lengths`, shared by the reducer's team."""
         super().__init__(training, local, reducer)
         self.name += "+fused"
-        library = kernel.library()
-        assert library is not None
-        self._kernel = library
+        self._kernel = kernel.required()
         self._fused = FusedOptimizer(training.optimizer)
         squares, *self._states = memory
         self._squares = squares.view(np.float64)
@@ -59,7 +56,6 @@ class FusedPath(WorkerPath):
 
         scale = clipped_scale(order.scale, squared, training.clip_norm)
         rule = self._fused.advance(self._numbers, scale)
-        mx.nd.waitall()  # a forward pass may still be reading the weights
         weights = self.local.weights.addresses()
         factors = (self._fused.rates.ctypes.data, self._fused.decays.ctypes.data)
         buffers = (work.ctypes.data, self._state_addresses, team.size > 1)
@@ -72,7 +68,7 @@ class FusedPath(WorkerPath):
             self._others.run(self._kernel.collect, work.ctypes.data, weights)
             team.barrier()  # the first rank's next gradient goes where the others still read
             training.stats.communicate_seconds += time.perf_counter() - updated
-        self.local.weights.note_written(self._kernel.do_nothing)
+        self.local.weights.note_written()
         return True
 
     def export(self) -> tuple[States, dict[str, Any]]:

@@ -63,8 +63,7 @@ class ServerPath(Path):
 
     def begin(self, numbers: Collection[int], may_send: bool) -> int:
         self.local.wait()
-        unchanged = all(self._holds(number, weight) for number, weight in self._weights())
-        return 0 if unchanged else marks.EDITED_WEIGHTS
+        return marks.EDITED_WEIGHTS if self._weights_are_edited() else 0
 
     def discard(self) -> None:
         """Nothing is sent before the roll call, because a server's update cannot be undone."""
@@ -115,6 +114,9 @@ class ServerPath(Path):
         group, layout = self._training.group, self.local.layout
         link = Link(group.backend, range(group.size), self._training.stats)
         return EngineReducer(self.name, self.local, Uncompressed(link, layout, self.local.flat))
+
+    def _weights_are_edited(self) -> bool:
+        return not all(self._holds(number, weight) for number, weight in self._weights())
 
     def _names(self) -> list[str]:
         return [parameter.name for parameter in self._training.parameters]
@@ -174,7 +176,9 @@ class WholeTensorPath(ServerPath):
         self._wire: dict[int, np.ndarray] = {}
         for server in sorted(set(homes)):
             layout = Layout(spec for spec, home in zip(specs, homes, strict=True) if home == server)
-            array = client.array(allocate(layout.length), equal_chunks(layout.length, [server]))
+            array = client.array(
+                allocate(layout.length), equal_chunks(layout.length, [server], client.chunk_size)
+            )
             orders = client.array(allocate(ORDER_VALUES), [Chunk(server, 0, ORDER_VALUES)])
             ranges = {key: c[1:] for key, c in zip(array.keys, array.chunks, strict=True)}
             self._shares[server] = Share(layout.specs, ranges, orders.keys[0])

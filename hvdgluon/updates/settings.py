@@ -1,5 +1,6 @@
 """What an optimizer's next update depends on, apart from its arrays."""
 
+import operator
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ NOT_STATE = ("param_dict", "sym_info", "allow_np_array", *COUNT_ATTRIBUTES)
 """Attributes that belong to this process's net, or that are kept per parameter."""
 PER_STEP = ("lr", "lr_scheduler", "num_update", "rescale_grad")
 
+_MULTIPLIERS = operator.attrgetter("lr_mult", "wd_mult")
 _SCALARS = (type(None), bool, int, float, str, np.generic)
 
 
@@ -34,7 +36,7 @@ def current_rate(optimizer: Optimizer) -> float | None:
 
 
 def multipliers(optimizer: Optimizer) -> list[tuple[float, float]]:
-    return [(parameter.lr_mult, parameter.wd_mult) for parameter in optimizer.param_dict.values()]
+    return list(map(_MULTIPLIERS, optimizer.param_dict.values()))
 
 
 def hyperparameters(optimizer: Optimizer) -> dict[str, Any]:

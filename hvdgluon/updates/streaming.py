@@ -7,7 +7,6 @@ import numpy as np
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.fused import kernel
-from hvdgluon.fused.build import load_kernel
 from hvdgluon.fused.kernel import Pieces, Rule
 from hvdgluon.fused.optimizers import FusedOptimizer
 from hvdgluon.gradients.layout import Layout, Spec, allocate
@@ -32,13 +31,11 @@ class HeldChunk:
     def update(
         self, fused: FusedOptimizer, rule: Rule, gradient: np.ndarray, weights: np.ndarray
     ) -> None:
-        library = kernel.library()
-        assert library is not None
         # Offsets count from the chunk's start, so all parameters have the same address.
         addresses = np.full(len(fused.rates), weights.ctypes.data, np.uintp)
         factors = (addresses.ctypes.data, fused.rates.ctypes.data, fused.decays.ctypes.data)
         buffers = (gradient.ctypes.data, self._state_addresses, False)
-        self._pieces.run(library.update, rule, *factors, *buffers)
+        self._pieces.run(kernel.required().update, rule, *factors, *buffers)
 
 
 class Placement(NamedTuple):
@@ -58,8 +55,7 @@ class StreamingService(OptimizerService):
     ) -> None:
         """`states` are flat, over the whole layout."""
         super().__init__(optimizer, names)
-        if kernel.library() is None:
-            load_kernel()  # raises with the reason
+        kernel.required()
         self._fused = FusedOptimizer(optimizer)
         layout = Layout(placement.specs)
         self._chunks: dict[int, HeldChunk] = {}

@@ -26,7 +26,7 @@ class Half(Transfer):
         self._halves = self._open(np.zeros(layout.length, np.float16))
 
     def send(self, wait: Wait) -> None:
-        wait(self._layout.slots)
+        wait(len(self.flat))
         self._bounds.values[:] = [np.abs(self.flat[piece]).max() for piece in self._pieces]
         self._bounds.start()
 

@@ -53,7 +53,7 @@ class PowerSGD(Transfer):
         self._corrected = allocate(layout.length)
 
     def send(self, wait: Wait) -> None:
-        wait(self._layout.slots)
+        wait(len(self.flat))
         first = self._first.values
         for place, message in self._whole:
             first[message] = self.flat[place]

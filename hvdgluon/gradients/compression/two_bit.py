@@ -29,7 +29,7 @@ class TwoBit(Transfer):
         self._unsent = allocate(layout.length)
 
     def send(self, wait: Wait) -> None:
-        wait(self._layout.slots)
+        wait(len(self.flat))
         with np.errstate(all="ignore"):
             unsent = np.add(self.flat, self.memory["residual"], out=self._unsent)
             signs = (unsent >= self._threshold).astype(np.int8) - (unsent <= -self._threshold)

@@ -1,0 +1,15 @@
+"""ps-lite allocates a buffer for each message. Fresh pages cost more than filling them does."""
+
+import ctypes
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_THREAD_HEAP_BYTES = 64 << 20
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse message buffers, instead of returning them to the kernel at each step."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt:
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+        mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)  # or a thread's heap is unmapped once it is empty
