@@ -9,7 +9,7 @@ from hvdgluon.errors import JobError
 from hvdgluon.launch.placement import Slot
 
 _LINES_SHOWN = 25
-# What Horovod, Gloo and our shared memory say in a rank whose peer has gone. ps-lite says nothing: it waits.
+# What Horovod, Gloo and shared memory say in a rank whose peer has gone. ps-lite just waits.
 _LOST_PEER = re.compile(
     r"Horovod has been shut down"
     r"|JobError: Lost rank"
