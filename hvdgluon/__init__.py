@@ -7,12 +7,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hvdgluon.checkpoints.api import load_checkpoint, save_checkpoint
     from hvdgluon.data.loader import DataLoader
     from hvdgluon.data.metrics import reduce_metric
     from hvdgluon.data.sampler import SplitSampler
     from hvdgluon.job import Job, init
     from hvdgluon.launch.spawn import spawn
-    from hvdgluon.state.broadcast import broadcast_optimizer_state, broadcast_parameters
+    from hvdgluon.state.broadcast import (
+        average_batch_norm,
+        broadcast_optimizer_state,
+        broadcast_parameters,
+    )
     from hvdgluon.trainers.conventions import HorovodTrainer, KVStoreTrainer
     from hvdgluon.trainers.trainer import Trainer
 
@@ -23,10 +28,13 @@ __all__ = [
     "KVStoreTrainer",
     "SplitSampler",
     "Trainer",
+    "average_batch_norm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
     "init",
+    "load_checkpoint",
     "reduce_metric",
+    "save_checkpoint",
     "spawn",
 ]
 
@@ -38,10 +46,13 @@ _HOMES = {
     "KVStoreTrainer": "trainers.conventions",
     "SplitSampler": "data.sampler",
     "Trainer": "trainers.trainer",
+    "average_batch_norm": "state.broadcast",
     "broadcast_optimizer_state": "state.broadcast",
     "broadcast_parameters": "state.broadcast",
     "init": "job",
+    "load_checkpoint": "checkpoints.api",
     "reduce_metric": "data.metrics",
+    "save_checkpoint": "checkpoints.api",
     "spawn": "launch.spawn",
 }
 

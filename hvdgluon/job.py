@@ -9,6 +9,7 @@ import mxnet as mx
 import numpy as np
 
 from hvdgluon.backends.base import Backend
+from hvdgluon.backends.boards import Board, RendezvousBoard
 from hvdgluon.backends.horovod import HorovodBackend
 from hvdgluon.backends.kvstore import KVStoreBackend
 from hvdgluon.backends.local import LocalBackend
@@ -126,15 +127,12 @@ def current_group() -> Group:
 
 
 def _join(mode: str, timeout: float) -> Group:
-    def describe_stall(call: str) -> str:
-        return (
-            f"Waited more than {watchdog.timeout:g} s in {call}() for the other ranks. "
-            "If they need longer, raise init(timeout=...)."
-        )
-
-    watchdog = Watchdog(timeout, describe_stall)
+    board = RendezvousBoard() if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ else Board()
+    rank = os.environ.get("HOROVOD_RANK") or os.environ.get("HVDGLUON_RANK") or "0"
+    watchdog = Watchdog(timeout, board, int(rank))
     with watchdog.during("init"):
         backend = _start_backend(mode, timeout)
+    watchdog.rank, watchdog.board = backend.rank, backend.board or board
     group = Group(backend, watchdog)
     if backend.name != "local":
         leave_at_exit(group.leave)

@@ -85,6 +85,8 @@ def _initialize(net: Block, shape: Shape, ctx: mx.Context) -> Any:
     net.collect_params().reset_ctx(ctx)
     scores = net(mx.nd.zeros((2, *shape), ctx=ctx))  # settles deferred shapes
     mx.nd.waitall()
+    # That pass left convolution weights in oneDNN's layout, which stock Horovod cannot broadcast.
+    net.collect_params().reset_ctx(ctx)
     net.hybridize()
     return scores
 

@@ -114,6 +114,14 @@ class Client:
         with self._commanding:
             return self._collect(self._command("ask", service, method, arguments))
 
+    def leave_note(self, name: Any, value: Any) -> None:
+        self._command("note", name, value)
+
+    def read_notes(self) -> dict[Any, Any]:
+        """The latest value under each name, whichever worker left it."""
+        with self._commanding:
+            return self._collect(self._command("read_notes"))[0]
+
     def close(self) -> None:
         native.close_store(self.store)
 

@@ -39,6 +39,7 @@ class Server:
         self._mailbox_keys: list[int] = []
         self._uploads: dict[int, list[bytes]] = {}
         self._answers: dict[int, bytes] = {}
+        self._notes: dict[Any, Any] = {}
         self._asynchronous = False
         self._partial_sums: dict[int, tuple[int, np.ndarray]] = {}
 
@@ -96,6 +97,12 @@ class Server:
         self._mailbox_keys = mailbox_keys
         self._asynchronous = asynchronous
         native.on_push(self._store, self._on_push)
+
+    def _note(self, worker: int, name: Any, value: Any) -> None:
+        self._notes[name] = value
+
+    def _read_notes(self, worker: int) -> None:
+        self._answer(worker, lambda: self._notes)
 
     def _upload(self, worker: int, part: bytes) -> None:
         self._uploads.setdefault(worker, []).append(part)

@@ -17,6 +17,11 @@ settings.load_profile("seeded")
 # Commands such as `python`, `hvdgluon` and `horovodrun` are this interpreter's.
 os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
 
+# The tests start hundreds of interpreters, so each should start as fast as it can.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
+
 # Orphans are no longer our descendants, but they still carry this.
 _MARK, _THIS_RUN = "HVDGLUON_TEST_RUN", secrets.token_hex(8)
 os.environ[_MARK] = _THIS_RUN

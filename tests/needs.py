@@ -1,6 +1,8 @@
 """What some tests need of the machine. They skip without it, except in CI."""
 
 import os
+import shutil
+import subprocess
 
 import pytest
 
@@ -16,3 +18,12 @@ def need_lab():
         lab.check_available()
     except ValueError as error:
         missing(str(error))
+
+
+def small_tmpfs(folder):
+    """A command prefix under which `folder` holds only 256 KiB."""
+    mount = 'mount -t tmpfs -o size=256k small "$0" && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", mount, str(folder)]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
+        missing("Mounting a small file system needs root.")
+    return prefix

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
-from conformance import compression, disagreements, loops, models, optimizers, states  # noqa: F401
+from conformance import checkpoints, compression, disagreements, loops, models, optimizers, states  # noqa: F401
 from conformance.world import CHECKS, PARITY, World, mlp
 from needs import need_lab
 
@@ -65,6 +65,7 @@ AT_EVERY_SIZE = {
     *("load_states_on_one_rank_alone_is_caught", "non_finite_step_is_skipped", "stale_gradients"),
     *("join", "join_follows_active_ranks", "sparse_embedding_adam", "job_calls"),
     *("fp16_keeps_large_and_tiny_gradients", "powersgd_trains_past_a_nan"),
+    "checkpoint",
     "deferred_shapes_give_the_right_first_step",
 }
 

@@ -1,9 +1,14 @@
 """A job whose rank fails ends, and names that rank. The stock engines hang."""
 
+import os
+import signal
 import sys
+import time
 
 import pytest
+from conformance.world import World, batches, mlp
 
+import hvdgluon as hg
 from hvdgluon.launch import JobSpec, run_job
 from hvdgluon.launch.failures import ProcessFailedError
 
@@ -50,3 +55,41 @@ def test_a_worker_that_finishes_early_ends_the_job(backend):
     spec = JobSpec([sys.executable, "-c", SCRIPT.format(fault="break")], 2, backend)
     with pytest.raises(ProcessFailedError, match=r"ended on rank 1.*trainer\.join"):
         run_job(spec, output=lambda line: None, timeout=60)
+
+
+def stall():
+    job = hg.init()
+    job.barrier()
+    hg.init(timeout=2)
+    if job.rank == 1:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    job.barrier()
+
+
+@pytest.mark.parametrize(
+    ("backend", "shared"), [("horovod", "0"), ("kvstore", "0"), ("horovod", "1")]
+)
+def test_a_rank_that_stalls_is_named(backend, shared):
+    with pytest.raises(ProcessFailedError, match=r"waited 2 s in barrier\(\) for rank 1\. "):
+        hg.spawn(stall, 2, backend, env={"HVDGLUON_SHARED_MEMORY": shared}, timeout=60)
+
+
+def stop_on_request():
+    world = World(2, None, {})
+    net = world.initialize(mlp())
+    trainer = world.trainer(net)
+    for step, batch in enumerate(batches([12] * 9)):
+        if (step, world.rank) == (3, 1):
+            os.kill(os.getpid(), signal.SIGTERM)
+        trainer.step(world.backward(net, batch))
+        if trainer.should_stop:
+            break
+    print(f"stopped after step {step}")
+    world.barrier()
+    time.sleep(60)
+
+
+def test_sigterm_stops_all_ranks_at_one_step_and_the_grace_period_ends(capfd):
+    with pytest.raises(ProcessFailedError, match=r"(?s)worker 1 .*status 143.*2 s after SIGTERM"):
+        hg.spawn(stop_on_request, 2, env={"HVDGLUON_GRACE_SECONDS": "2"}, timeout=50)
+    assert capfd.readouterr().out.count("stopped after step 3") == 2

@@ -1,7 +1,6 @@
 """The shared-memory path's own guarantees. The conformance suite checks its steps."""
 
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import warnings
 import numpy as np
 import pytest
 from conformance.world import ADAM, World, batches, mlp
-from needs import missing
+from needs import small_tmpfs
 
 import hvdgluon as hg
 from hvdgluon.errors import JobError
@@ -65,9 +64,7 @@ def train_twice_with_too_little_room():
 
 
 def test_too_little_shared_memory_falls_back_with_one_warning():
-    private = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=256k x /dev/shm && "$@"', "-"]
-    if not shutil.which("unshare") or subprocess.run([*private, "true"], check=False).returncode:
-        missing("Mounting a small /dev/shm needs root.")
+    private = small_tmpfs("/dev/shm")
     script = (
         "import hvdgluon as hg, test_shared_memory as t\n"
         "(paths, warned), (_, also) = hg.spawn(t.train_twice_with_too_little_room, 2, timeout=90)\n"

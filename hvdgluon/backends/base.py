@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from hvdgluon.backends.boards import Board
 from hvdgluon.errors import UsageError
 from kvstore.client import Client
 
@@ -43,6 +44,8 @@ class Backend(ABC):
     size: int
     host_label: str = ""
     """What the engine's launcher calls this rank's host."""
+    board: Board | None = None
+    """Where waiting ranks can leave a note, if that takes a running engine."""
     sums_among_some = False
     """Whether `open_among` works in this job."""
 

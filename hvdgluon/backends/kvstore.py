@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from hvdgluon.backends.base import Backend, Channel
+from hvdgluon.backends.boards import ServerBoard
 from hvdgluon.errors import UsageError
 from kvstore.client import Client
 from kvstore.optional_array import OptionalArray
@@ -61,6 +62,7 @@ class KVStoreBackend(Backend):
         # ps-lite orders its ranks by host name and port, which no user chose.
         self.rank = int(os.environ.get("HVDGLUON_RANK", self._client.rank))
         self.size = self._client.workers
+        self.board = ServerBoard(self._client) if self._client.has_own_servers else None
         self.sums_among_some = not self._client.asynchronous
 
     def open(self, values: np.ndarray) -> Channel:

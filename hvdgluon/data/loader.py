@@ -10,6 +10,7 @@ import mxnet as mx
 from mxnet.gluon.data import BatchSampler
 from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
 
+from hvdgluon.data.activity import training_steps
 from hvdgluon.data.batching import derive_seed, rank_batches, whole_number
 from hvdgluon.data.order import GlobalOrder
 from hvdgluon.data.prefetch import Prefetcher
@@ -120,7 +121,7 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         loops, loop = self._loops, _Loop(self._start)
-        length = len(self)
+        length, steps_before = len(self), training_steps()
         batches, self._preloaded = self._preloaded or self._start_loading(), None
         try:
             for batch, position in batches:
@@ -131,7 +132,7 @@ class DataLoader:
                 yield batch if self._pinned is None else _copy_to(batch, self._pinned)
         finally:
             batches.close()
-            if loop.batches == 1 and loop in loops:
+            if loop.batches == 1 and loop in loops and training_steps() == steps_before:
                 loops.remove(loop)
             elif 1 < loop.batches == length and loops is self._loops:
                 self._move_to(self._epoch + 1, start=0)  # zip() never asks its second loader again
@@ -141,7 +142,7 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many samples of its global order the latest loop has yielded.
 
-        A loop that was dropped after one batch was a peek, and does not count.
+        A loop that was dropped after one batch, with no step taken, was a peek and does not count.
         """
         return {
             "format": _STATE_FORMAT,

@@ -1,7 +1,7 @@
 """What the engine carries for a gradient: the contract, and the uncompressed way."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,6 +45,15 @@ class Transfer(ABC):
     @abstractmethod
     def receive(self, numbers: Collection[int]) -> None:
         """Finish the sum. Only these parameters' gradients will be used."""
+
+    def take_over(self, memory: Mapping[str, np.ndarray]) -> None:
+        """From a checkpoint, whose residual is the sum over the ranks that saved it."""
+        for name, own in self.memory.items():
+            if name in memory and memory[name].shape == own.shape:
+                own[:] = memory[name]
+        if "residual" in self.memory and "residual" in memory:
+            sends = self._link.backend.rank in self._link.ranks
+            self.memory["residual"] *= sends / len(self._link.ranks)
 
     def stand_by(self) -> None:
         """What a rank outside the link does in place of both. Each channel runs once a step."""

@@ -1,7 +1,7 @@
 """Accumulation: the batches that make up one update."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import mxnet as mx
 from mxnet.gluon import Parameter
@@ -72,6 +72,33 @@ class Window:
         """Leave the whole window's sum in the gradient arrays."""
         for number, total in self._sparse_sums.items():
             internals.set_fresh_gradient(self._parameters[number], total)
+
+    def filling(self) -> list[int]:
+        """The parameters whose gradients hold part of a window, the user's own included."""
+        return [
+            number
+            for number, parameter in enumerate(self._parameters)
+            if number in self._sparse_sums
+            or (self._adds(parameter) and any(internals.freshness(parameter)))
+        ]
+
+    def refill(self, batches: int, weight: float, gradients: Mapping[int, NDArray]) -> None:
+        self.reset()
+        self.batches, self.weight = batches, weight
+        for number, parameter in enumerate(self._parameters):
+            if number in self._sparse and internals.is_initialized(parameter):
+                internals.mark_used(parameter)
+                if number in gradients:
+                    self._sparse_sums[number] = gradients[number]
+            elif self._adds(parameter) and number in gradients:
+                internals.set_fresh_gradient(parameter, gradients[number])
+            elif self._adds(parameter):
+                parameter.zero_grad()
+                internals.mark_used(parameter)
+
+    @staticmethod
+    def _adds(parameter: Parameter) -> bool:
+        return parameter.grad_req == "add" and internals.is_initialized(parameter)
 
     def reset(self) -> None:
         self.batches = 0

@@ -50,6 +50,7 @@ class Group:
         self.sharing = Sharing(self)
         if self.sharing.team and self.sharing.team.size == self.size:
             self._roll_call = self.sharing.team
+            watchdog.late_ranks = self.sharing.team.late_ranks
 
     def next_number(self) -> int:
         """A new trainer's number, the same on every rank."""
@@ -59,6 +60,7 @@ class Group:
         """Every rank's entry. Raises on all ranks unless they entered the same call."""
         if self._ended:
             raise self._ended
+        self.watchdog.calls += 1
         with self.watchdog.during(entry.call):
             entries = self._roll_call.exchange(entry)
         active = [other for other in entries if not other.flags & marks.JOINED]

@@ -1,10 +1,11 @@
 """Gluon parameters: their gradient arrays, freshness flags and deferred initialisation."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import mxnet as mx
-from mxnet.gluon import Parameter
+from mxnet.gluon import Block, Parameter, nn, rnn
 from mxnet.gluon.utils import shape_is_known
 from mxnet.ndarray import NDArray
 
@@ -16,6 +17,19 @@ def is_initialized(parameter: Parameter) -> bool:
 
 def is_deferred(parameter: Parameter) -> bool:
     return parameter._data is None and bool(parameter._deferred_init)
+
+
+def by_place(net: Block) -> dict[str, Parameter]:
+    """Under the names that save_parameters uses, which do not depend on the order of creation."""
+    return net._collect_params_with_prefix()
+
+
+def process_has_dropout() -> bool:
+    """A trainer is given parameters, and no parameter leads to a dropout layer."""
+    kinds = (nn.Dropout, rnn.DropoutCell, rnn.RNN, rnn.LSTM, rnn.GRU)
+    # Each instance refers to its class.
+    layers = (vars(item) for item in gc.get_referrers(*kinds) if type(item) in kinds)
+    return any(layer.get("_rate") or layer.get("_dropout") for layer in layers)
 
 
 def storage_types(parameter: Parameter) -> tuple[str, str]:
@@ -59,7 +73,9 @@ def set_fresh_gradient(parameter: Parameter, value: NDArray) -> None:
     """As if backward had produced `value` on the first context, and run on no other."""
     parameter.zero_grad()
     mark_used(parameter)
-    value.copyto(parameter._grad[0])
+    value.copyto(
+        parameter._grad[0] if value.stype != "default" else parameter._grad[0].as_nd_ndarray()
+    )
     parameter._data[0]._fresh_grad = True
 
 

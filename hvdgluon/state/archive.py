@@ -16,9 +16,17 @@ from hvdgluon.state import codec
 _MANIFEST = "manifest.json"
 
 
-def write(file: IO[bytes], kind: str, version: int, content: dict[str, Any]) -> None:
+Flattened = tuple[dict[str, Any], dict[str, np.ndarray]]
+
+
+def flatten(content: dict[str, Any]) -> Flattened:
+    """A copy that later changes to `content` do not reach."""
     arrays: dict[str, np.ndarray] = {}
-    tree = {name: codec.flatten(value, arrays, name) for name, value in content.items()}
+    return {name: codec.flatten(value, arrays, name) for name, value in content.items()}, arrays
+
+
+def write(file: IO[bytes], kind: str, version: int, content: Flattened) -> None:
+    tree, arrays = content
     with zipfile.ZipFile(file, "w") as archive:
         manifest = {"kind": kind, "format": version, "content": tree}
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False))

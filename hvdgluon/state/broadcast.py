@@ -1,15 +1,16 @@
-"""Copying one rank's weights or optimizer state to all the others."""
+"""Making the ranks' weights, optimizer state or batch-norm statistics equal."""
 
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import Parameter
+from mxnet.gluon import Block, Parameter
 
 from hvdgluon.errors import UsageError
 from hvdgluon.job import current_group
 from hvdgluon.state.initial_weights import equalize
+from hvdgluon.state.statistics import average_statistics
 from hvdgluon.state.weights import in_common_order, named
-from hvdgluon.trainers.trainer import state_of
+from hvdgluon.trainers.trainer import progress_of
 
 
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
@@ -43,5 +44,14 @@ def broadcast_optimizer_state(trainer: Any, root_rank: int = 0) -> None:
     That is its arrays, update counts, learning rate, scheduler position, other attributes and
     loss scale, whether or not the other ranks have any state yet.
     """
-    state = state_of(trainer)
+    state = progress_of(trainer).optimizer
     state.restore(current_group().on_root(state.capture, "broadcast_optimizer_state", root_rank))
+
+
+def average_batch_norm(net: Any) -> None:
+    """Give every rank the mean of all ranks' running statistics. All ranks call it together.
+
+    Call it before evaluating, so that all ranks evaluate one model. It takes a net or parameters.
+    """
+    params = net.collect_params() if isinstance(net, Block) else net
+    average_statistics(current_group(), [item for _, item in named(params)], "average_batch_norm")

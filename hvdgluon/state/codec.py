@@ -49,7 +49,7 @@ def _flatten_array(value: Any, arrays: dict[str, np.ndarray], path: str) -> dict
         return {"$": "bytes", "array": name}
     if value.dtype.kind in "OV":
         raise _unsupported(path, f"NumPy array of dtype {value.dtype}")
-    arrays[name] = np.asarray(value)
+    arrays[name] = np.array(value)
     return {"$": "numpy" if isinstance(value, np.ndarray) else "scalar", "array": name}
 
 

@@ -17,7 +17,7 @@ _PICKLE_MARK = b"\x80"
 
 
 def save(state: OptimizerState, path: str | os.PathLike) -> None:
-    content = state.capture()
+    content = archive.flatten(state.capture())
     with archive.replacing(Path(path)) as file:
         archive.write(file, _KIND, _FORMAT, content)
 

@@ -17,6 +17,18 @@ def is_statistic(parameter: Parameter) -> bool:
     return parameter.grad_req == "null" and parameter.name.endswith(_MEANS + _VARIANCES)
 
 
+def average_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
+    found = [p for p in parameters if is_statistic(p) and is_initialized(p)]
+    own = [_values(parameter) for parameter in found]
+    flat = np.concatenate([np.zeros(0), *(values.ravel() for values in own)], dtype=np.float32)
+    everyone = group.allgather(flat, call)
+    # A rank that has seen no batch may not even know the shapes. In float64, equal values stay so.
+    mean = np.mean([other for other in everyone if len(other) == len(flat)], 0, np.float64)
+    edges = np.cumsum([values.size for values in own])
+    for parameter, values, part in zip(found, own, np.split(mean, edges), strict=False):
+        set_weight(parameter, part.reshape(values.shape).astype(values.dtype))
+
+
 def repair_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
     """One NaN batch would leave them NaN for good. Take another rank's, or else start anew."""
     own = {n: _values(p) for n, p in enumerate(parameters) if is_statistic(p) and is_initialized(p)}

@@ -5,9 +5,9 @@ from typing import Any
 import mxnet as mx
 from mxnet.optimizer import Optimizer
 
-from hvdgluon.errors import JobError, UsageError
-from hvdgluon.group.roll_call import by_rank
+from hvdgluon.errors import UsageError
 from hvdgluon.job import SYNCHRONOUS_MODES
+from hvdgluon.trainers.counting import CountingTotals
 from hvdgluon.trainers.trainer import Trainer
 
 _HOROVOD_COMPRESSORS = {"NoneCompressor": None, "FP16Compressor": "fp16"}
@@ -36,6 +36,7 @@ class HorovodTrainer(Trainer):
         clip_norm: float | None = None,
         shared_memory: bool | None = None,
         update_on_kvstore: bool | None = None,
+        check_drift: int | None = None,
     ) -> None:
         if process_set is not None and getattr(process_set, "process_set_id", None) != 0:
             raise UsageError(
@@ -53,6 +54,7 @@ class HorovodTrainer(Trainer):
             compression=compression,
             shared_memory=shared_memory,
             update_on_kvstore=update_on_kvstore,
+            check_drift=check_drift,
         )
 
 
@@ -62,6 +64,8 @@ class KVStoreTrainer(Trainer):
     It takes that class's arguments, then `Trainer`'s. The total is over all workers and devices,
     and every rank passes the same one. The launcher decides the engine, whatever `kvstore` names.
     """
+
+    _counting = CountingTotals()
 
     def __init__(
         self,
@@ -76,6 +80,7 @@ class KVStoreTrainer(Trainer):
         clip_norm: float | None = None,
         compression: Any = None,
         shared_memory: bool | None = None,
+        check_drift: int | None = None,
     ) -> None:
         mode = getattr(kvstore, "type", kvstore)
         if mode not in (*SYNCHRONOUS_MODES, *_SINGLE_HOST_STORES):
@@ -93,20 +98,5 @@ class KVStoreTrainer(Trainer):
             compression=compression_params or compression,
             shared_memory=shared_memory,
             update_on_kvstore=update_on_kvstore,
+            check_drift=check_drift,
         )
-
-    def _convention_name(self) -> str:
-        return "KVStoreTrainer"
-
-    def _global_weight(self, stepping: dict[int, float], waiting: dict[int, float]) -> float:
-        if len(set(stepping.values())) > 1:
-            shown = by_rank({rank: f"{weight:.10g}" for rank, weight in stepping.items()})
-            raise JobError(
-                "KVStoreTrainer.step() takes the total batch over all workers, but the workers "
-                f"passed different values: {shown}. Pass the total ({sum(stepping.values()):.10g}) "
-                "everywhere, or use hvdgluon.Trainer, whose step() takes each rank's own count."
-            )
-        return max((stepping or waiting).values())
-
-    def _weight_after_join(self, own: float, everyone: list[float]) -> float:
-        return max(everyone)

@@ -25,6 +25,7 @@ class Options:
     compression: dict[str, Any] | None
     shared_memory: bool | None
     update_on_kvstore: bool
+    check_drift: int | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.accumulate, Integral) or self.accumulate < 1:
@@ -35,6 +36,10 @@ class Options:
             raise UsageError(
                 f"clip_norm must be a positive number or None, not {self.clip_norm!r}."
             )
+        if self.check_drift and (
+            not isinstance(self.check_drift, Integral) or self.check_drift < 0
+        ):
+            raise UsageError(f"check_drift must be a number of updates, not {self.check_drift!r}.")
         if self.update_on_kvstore and self.shared_memory:
             raise UsageError(
                 "shared_memory=True updates on the workers, so it cannot go with "

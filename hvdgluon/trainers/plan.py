@@ -15,7 +15,7 @@ from hvdgluon.gradients.layout import Layout, Spec
 from hvdgluon.gradients.window import Window
 from hvdgluon.group.roll_call import by_rank
 from hvdgluon.internals import parameters as internals
-from hvdgluon.state.weights import gather_summaries, share_weights
+from hvdgluon.state.weights import Summary, gather_summaries, share_weights
 from hvdgluon.trainers.options import Options
 from hvdgluon.updates.choose import open_path
 from hvdgluon.updates.path import Path, Training
@@ -42,6 +42,7 @@ class Plan:
         self._verified = False
         self._initializations: list[object] = []
         self._slotless_states: States = {}
+        self._carried: dict[str, np.ndarray] = {}
 
     def refresh(self) -> bool:
         """Follow what the user did to the parameters. False if the ranks must `agree` first."""
@@ -66,20 +67,25 @@ class Plan:
     def agree(self, leader: int, call: str) -> None:
         """Check that all ranks hold the same weights, and lay out the parameters that are new."""
         training = self._training
-        numbers = [n for n in range(len(training.parameters)) if n not in self.frozen]
-        summaries = gather_summaries(training.group, training.parameters, numbers, call)
-        for number, held in summaries.items():
-            if len({summary.checksum for summary in held.values()}) > 1:
-                checksums = by_rank({rank: f"{s.checksum:08x}" for rank, s in held.items()})
-                raise JobError(
-                    f"The ranks hold different values of {training.parameters[number].name} "
-                    f"(checksums {checksums}), so their gradients do not belong together. After "
-                    "loading or initialising weights, call hvdgluon.broadcast_parameters(params)."
-                )
+        summaries = self.check_equal_weights(call)
         share_weights(training.group, training.parameters, summaries, leader, call)
         self._verified = True
         self._initializations = internals.initializations(training.parameters)
         self.lay_out()
+
+    def check_equal_weights(self, call: str) -> dict[int, dict[int, Summary]]:
+        parameters = self._training.parameters
+        numbers = [n for n in range(len(parameters)) if n not in self.frozen]
+        summaries = gather_summaries(self._training.group, parameters, numbers, call)
+        for number, held in summaries.items():
+            if len({summary.checksum for summary in held.values()}) > 1:
+                checksums = by_rank({rank: f"{s.checksum:08x}" for rank, s in held.items()})
+                raise JobError(
+                    f"The replicas have drifted: the ranks hold different values of "
+                    f"{parameters[number].name} (checksums {checksums}). After loading, editing or "
+                    "initialising weights, call hvdgluon.broadcast_parameters(params)."
+                )
+        return summaries
 
     def lay_out(self) -> None:
         """All ranks call it together, with the same parameters initialised."""
@@ -95,12 +101,23 @@ class Plan:
         layout = Layout(specs[number] for number in reversed(self._order) if number in specs)
         with self._training.group.watchdog.during("Trainer"):
             self.path = open_path(self._training, self._options, layout)
+        self.carry_over(self._carried)
         self._training.stats.path = self.path.name
         # State of the old type would not fit a parameter that has been cast.
         cast = {number for number, spec in before.items() if spec.dtype != specs[number].dtype}
         self.restore({number: state for number, state in states.items() if number not in cast})
         self._seen = None
         self.refresh()
+
+    def carried(self) -> dict[str, np.ndarray]:
+        """A copy of what compression has still to send."""
+        memory = self.path.transfer.memory if self.path and self.path.transfer else {}
+        return {name: values.copy() for name, values in memory.items()}
+
+    def carry_over(self, memory: dict[str, np.ndarray]) -> None:
+        self._carried = {} if self.path else memory
+        if self.path and self.path.transfer:
+            self.path.transfer.take_over(memory)
 
     def export(self) -> tuple[States, dict[str, Any]]:
         states, changed_elsewhere = self.path.export() if self.path else ({}, {})

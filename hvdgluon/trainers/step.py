@@ -5,7 +5,7 @@ import operator
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +15,11 @@ from hvdgluon.errors import JobError
 from hvdgluon.gradients.window import Window
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.roll_call import Entry
+from hvdgluon.group.stopping import stop_is_requested
 from hvdgluon.internals import optimizers
 from hvdgluon.state.optimizer import OptimizerState
 from hvdgluon.state.statistics import repair_statistics
+from hvdgluon.trainers.counting import Counting
 from hvdgluon.trainers.fingerprint import Fingerprint
 from hvdgluon.trainers.joining import catch_up
 from hvdgluon.trainers.plan import Plan
@@ -25,9 +27,6 @@ from hvdgluon.updates.path import Order, Path, Training
 
 MAX_SKIPS_IN_A_ROW = 50
 """AMP's scaler needs about 30 to come down from its highest scale."""
-
-Convention = Callable[[dict[int, float], dict[int, float]], float]
-"""The global weight, from those of the ranks that called step() and those waiting in join()."""
 
 
 @dataclass
@@ -46,7 +45,7 @@ class SharedStep:
         plan: Plan,
         window: Window,
         state: OptimizerState,
-        convention: Convention,
+        counting: Counting,
     ) -> None:
         self._trainer = trainer
         self._training = training
@@ -54,7 +53,8 @@ class SharedStep:
         self._plan = plan
         self._window = window
         self._state = state
-        self._convention = convention
+        self._counting = counting
+        self.should_stop = False
         self._fingerprint = Fingerprint(trainer, plan, state)
         self._summed: set[int] | None = None
         """Between allreduce_grads() and update(): the parameters that have a new gradient."""
@@ -71,12 +71,14 @@ class SharedStep:
         flags = marks.FOLLOWABLE | (marks.IGNORE_STALE if ignore_stale_grad else 0)
         if call != "allreduce_grads" and not self._window.batches:
             flags |= marks.EMPTY
+        if stop_is_requested():
+            flags |= marks.STOP
         detail = zlib.crc32(repr(stale).encode()) if stale else 0
         if not fits:
             flags |= marks.NEW_LAYOUT
         elif not flags & marks.EMPTY:
             self._path.local.stage(first_context_only=call == "update")
-            counting = (self._summed or ()) if call == "update" else self._counting(stale)
+            counting = (self._summed or ()) if call == "update" else self._contributing(stale)
             flags |= self._path.begin(counting, may_send=not stale and call != "update")
             if call == "update":
                 detail = _checksum(self._path.local.flat)
@@ -112,7 +114,7 @@ class SharedStep:
     def _stale(self) -> list[int]:
         return self._path.local.weights.stale()
 
-    def _counting(self, stale: Collection[int]) -> Collection[int]:
+    def _contributing(self, stale: Collection[int]) -> Collection[int]:
         """A stale 'write' gradient is an earlier step's. A stale 'add' one is the user's sum."""
         if not stale:
             return self._plan.trainable
@@ -122,6 +124,7 @@ class SharedStep:
 
     def _settle(self, entries: Sequence[Entry], stale: list[int] | None) -> None:
         """Every rank reaches each decision here from the same entries."""
+        self.should_stop |= any(entry.flags & marks.STOP for entry in entries)
         if all(entry.flags & (marks.EMPTY | marks.JOINED) for entry in entries):
             return
         active = [rank for rank, entry in enumerate(entries) if not entry.flags & marks.JOINED]
@@ -157,6 +160,8 @@ class SharedStep:
             self._plan.refresh()
         if this.flags & marks.NEW_LAYOUT:
             self._plan.agree(this.active[0], this.call)
+        elif (period := self._training.check_drift) and self._training.stats.steps % period == 0:
+            self._plan.check_equal_weights(this.call)
         uniform = len({entry.detail for entry in entries}) == 1
         numbers: Collection[int]
         if some_joined or not uniform or this.flags & (marks.NEW_LAYOUT | marks.EMPTY):
@@ -172,7 +177,7 @@ class SharedStep:
         short = marks.EMPTY | marks.LAST_WINDOW
         stepping = {r: weights[r] for r in this.active if not entries[r].flags & short}
         waiting = {rank: weight for rank, weight in enumerate(weights) if rank not in stepping}
-        weight = self._convention(stepping, waiting)
+        weight = self._counting.total(stepping, waiting)
         if weight > 0 and not this.flags & marks.IGNORE_STALE:
             self._refuse_stale(numbers)
         return numbers, weight
@@ -194,7 +199,7 @@ class SharedStep:
                 local.flat[:] = group.broadcast(local.flat, this.active[0], this.call)
             else:
                 local.zero(
-                    local.layout.slots if idle else numbers.difference(self._counting(stale))
+                    local.layout.slots if idle else numbers.difference(self._contributing(stale))
                 )
         # Ranks that share memory read each other's buffers once this exchange is over.
         flags = this.flags & marks.SENT

@@ -9,11 +9,13 @@ from typing import Any
 from mxnet import gluon
 from mxnet.optimizer import Optimizer
 
+from hvdgluon.data.activity import note_training_step
 from hvdgluon.errors import UsageError
 from hvdgluon.gradients.compression import parse_compression
 from hvdgluon.gradients.window import Window
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.roll_call import Entry
+from hvdgluon.group.stopping import listen_for_sigterm
 from hvdgluon.internals.parameters import is_initialized
 from hvdgluon.job import current_group
 from hvdgluon.randomness import draw_seed
@@ -22,9 +24,11 @@ from hvdgluon.state.initial_weights import equalize
 from hvdgluon.state.optimizer import OptimizerState
 from hvdgluon.state.weights import in_common_order, named
 from hvdgluon.stats import Stats
+from hvdgluon.trainers.counting import Counting
 from hvdgluon.trainers.joining import catch_up
 from hvdgluon.trainers.options import Options, check_parameters, check_ranks_agree, check_weight
 from hvdgluon.trainers.plan import Plan
+from hvdgluon.trainers.progress import Progress
 from hvdgluon.trainers.step import SharedStep
 from hvdgluon.updates.path import Training
 from hvdgluon.updates.settings import may_draw_random_numbers
@@ -43,7 +47,10 @@ class Trainer(gluon.Trainer):
         compression: "fp16", "powersgd" or "2bit", or a dict with that "type" and its settings.
         shared_memory: whether ranks on one host meet in shared memory. By default they do.
         update_on_kvstore: run the optimizer on the parameter servers. By default the workers do.
+        check_drift: compare the ranks' weights once in this many updates, and raise if they differ.
     """
+
+    _counting = Counting()
 
     def __init__(
         self,
@@ -56,10 +63,11 @@ class Trainer(gluon.Trainer):
         compression: Any = None,
         shared_memory: bool | None = None,
         update_on_kvstore: bool | None = None,
+        check_drift: int | None = None,
     ) -> None:
         compression = parse_compression(compression)
         options = Options(
-            accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore)
+            accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore), check_drift
         )
         pairs = named(params)
         check_parameters([parameter for _, parameter in pairs], options)
@@ -76,21 +84,24 @@ class Trainer(gluon.Trainer):
         order = [numbers[id(parameter)] for _, parameter in pairs]
         equalize(group, [parameter for _, parameter in pairs], 0, "Trainer")
         super().__init__(parameters, optimizer, optimizer_params, kvstore=None)
-        check_ranks_agree(group, self._convention_name(), options, self.optimizer, parameters)
+        check_ranks_agree(group, self._counting.name, options, self.optimizer, parameters)
 
         draws = group.size > 1 and may_draw_random_numbers(self.optimizer)
         seed = group.broadcast(draw_seed(), 0, "Trainer") if draws else None
         number = group.next_number()
         self._training = Training(
-            group, number, parameters, self.optimizer, clip_norm, seed, Stats()
+            group, number, parameters, self.optimizer, clip_norm, check_drift, seed, Stats()
         )
         self._window = Window(parameters, accumulate)
         self._plan = Plan(self._training, options, order, self._window)
         self._state = OptimizerState(self, parameters, order, self._plan.export)
         self._step = SharedStep(
-            self, self._training, self._plan, self._window, self._state, self._global_weight
+            self, self._training, self._plan, self._window, self._state, self._counting
         )
-        self._batches = 0
+        self._progress = Progress(
+            self._training, self._plan, self._window, self._state, self._counting
+        )
+        listen_for_sigterm()
         group.members[number] = self._step
         self._window.set_grad_reqs()
         if all(is_initialized(parameter) for parameter in parameters):
@@ -101,6 +112,11 @@ class Trainer(gluon.Trainer):
         """This rank's counters so far. Any rank may read them alone."""
         return asdict(self._training.stats)
 
+    @property
+    def should_stop(self) -> bool:
+        """True on all ranks from the same update on, once any of them has been sent SIGTERM."""
+        return self._step.should_stop
+
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Update the weights with the sum of all ranks' gradients, over the sum of their counts.
 
@@ -109,7 +125,7 @@ class Trainer(gluon.Trainer):
             ignore_stale_grad: leave alone the parameters that backward reached on no rank.
         """
         weight = check_weight(batch_size)
-        self._batches += 1
+        note_training_step()
         self._window.ignore_stale_grad = ignore_stale_grad
         self._plan.refresh()
         if self._window.add(weight):
@@ -118,6 +134,7 @@ class Trainer(gluon.Trainer):
             except Exception:
                 self._window.take_back(weight)  # so that the caller may mend things and try again
                 raise
+        self._progress.dropout.advance()
 
     def allreduce_grads(self) -> None:
         """Leave the global gradient sum in every rank's `grad()`. Call `update` next."""
@@ -144,7 +161,7 @@ class Trainer(gluon.Trainer):
         weights. All ranks enter it together.
         """
         group = self._training.group
-        batches_before = self._batches
+        batches_before = self._progress.dropout.batches
         group.open_joins += 1
         try:
             yield
@@ -156,7 +173,7 @@ class Trainer(gluon.Trainer):
             if not active:
                 break
             group.members[active[0].subject].follow(entries)
-        self._leave_join(self._batches - batches_before)
+        self._leave_join(self._progress.dropout.batches - batches_before)
 
     def save_states(self, fname: str | os.PathLike) -> None:
         """Write the optimizer's state, wherever it lives. Any rank may call it alone."""
@@ -174,29 +191,23 @@ class Trainer(gluon.Trainer):
         group, window = self._training.group, self._window
         if group.size == 1:
             return
-        everyone = group.allgather((batches, window.batches, window.weight), "join")
+        dropout = self._progress.dropout
+        everyone = group.allgather(
+            (batches, window.batches, window.weight, dropout.batches), "join"
+        )
         leader = max(range(group.size), key=lambda rank: everyone[rank][0])
         catch_up(group, self, self._state, leader, behind=group.rank != leader, final=True)
+        dropout.batches = everyone[leader][3]
         # An open window goes on as one window of all ranks.
-        window.batches = max(open_batches for _, open_batches, _ in everyone)
-        window.weight = self._weight_after_join(window.weight, [w for _, _, w in everyone])
-
-    # What step()'s argument means. KVStoreTrainer overrides these.
-
-    def _convention_name(self) -> str:
-        return "Trainer"
-
-    def _global_weight(self, stepping: dict[int, float], waiting: dict[int, float]) -> float:
-        return sum(stepping.values()) + sum(waiting.values())
-
-    def _weight_after_join(self, own: float, everyone: list[float]) -> float:
-        return own
+        window.batches = max(own[1] for own in everyone)
+        weight = self._counting.total({}, {rank: own[2] for rank, own in enumerate(everyone)})
+        window.weight = self._counting.share(weight, group.rank)
 
 
-def state_of(trainer: Any) -> OptimizerState:
+def progress_of(trainer: Any) -> Progress:
     if not isinstance(trainer, Trainer):
         raise UsageError(
             f"This needs one of hvdgluon's trainers, not a {type(trainer).__module__}."
             f"{type(trainer).__name__}. Replace it with hvdgluon.Trainer."
         )
-    return trainer._state  # noqa: SLF001 (our own attribute, kept out of the public API)
+    return trainer._progress  # noqa: SLF001 (our own attribute, kept out of the public API)

@@ -19,6 +19,7 @@ class WorkerPath(Path):
     def __init__(self, training: Training, local: LocalGradients, reducer: Reducer) -> None:
         self.name = reducer.name
         self.local = local
+        self.transfer = reducer.transfer
         self._training = training
         self._reducer = reducer
 

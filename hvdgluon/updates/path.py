@@ -9,6 +9,7 @@ from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.gradients.local import LocalGradients
+from hvdgluon.gradients.transfers import Transfer
 from hvdgluon.group.group import Group
 from hvdgluon.stats import Stats
 from hvdgluon.updates.plain import States
@@ -23,6 +24,7 @@ class Training:
     parameters: Sequence[Parameter]
     optimizer: Optimizer
     clip_norm: float | None
+    check_drift: int | None
     seed: int | None
     stats: Stats
 
@@ -47,6 +49,7 @@ class Path(ABC):
 
     name: str
     local: LocalGradients
+    transfer: Transfer | None = None
 
     @abstractmethod
     def begin(self, numbers: Collection[int], may_send: bool) -> int:

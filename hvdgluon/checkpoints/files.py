@@ -1,0 +1,66 @@
+"""The three files of a checkpoint. docs/checkpoints.md describes the format."""
+
+import hashlib
+import io
+import json
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import Block
+
+from hvdgluon.checkpoints.folder import MANIFEST
+from hvdgluon.errors import UsageError
+from hvdgluon.state import archive
+
+FORMAT = 1
+_KIND = "checkpoint"
+_WEIGHTS, _STATE = "weights.params", "state.npz"
+
+
+def weights_of(net: Block) -> bytes:
+    """Through memory: MXNet does not notice when a full disk cuts off the end of its file."""
+    with open(os.memfd_create("weights"), "rb") as file:
+        net.save_parameters(f"/proc/self/fd/{file.fileno()}")
+        return file.read()
+
+
+def pack(weights: bytes, state: archive.Flattened) -> dict[str, bytes]:
+    buffer = io.BytesIO()
+    archive.write(buffer, _KIND, FORMAT, state)
+    files = {_WEIGHTS: weights, _STATE: buffer.getvalue()}
+    checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+    return files | {
+        MANIFEST: json.dumps({"format": FORMAT, "sha256": checksums}, indent=1).encode()
+    }
+
+
+def verify(label: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The files that belong to the checkpoint, if all are intact."""
+    try:
+        manifest = json.loads(files[MANIFEST])
+        archive.check_version(manifest["format"], FORMAT, label)
+        checksums = {name: manifest["sha256"][name] for name in (_WEIGHTS, _STATE)}
+    except UsageError:
+        raise
+    except (KeyError, TypeError, ValueError):
+        raise _damaged(label, f"{MANIFEST} is missing or unreadable") from None
+    for name, checksum in checksums.items():
+        if name not in files:
+            raise _damaged(label, f"{name} is missing")
+        if hashlib.sha256(files[name]).hexdigest() != checksum:
+            raise _damaged(label, f"{name} does not match its checksum")
+    return {name: files[name] for name in checksums}
+
+
+def unpack(label: str, files: Mapping[str, bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The weights by name, and the state."""
+    state = archive.read(io.BytesIO(files[_STATE]), _KIND, FORMAT, label)
+    return mx.nd.load_frombuffer(files[_WEIGHTS]) or {}, state
+
+
+def _damaged(label: str, problem: str) -> UsageError:
+    return UsageError(
+        f"The checkpoint {label} is damaged: {problem}. Delete it to resume from the one before."
+    )

@@ -1,0 +1,60 @@
+"""Putting a checkpoint's weights into a net, after checking that all of them fit."""
+
+from collections.abc import Callable, Mapping
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import Block
+
+from hvdgluon.errors import UsageError
+from hvdgluon.internals import parameters as internals
+from hvdgluon.state.optimizer import shapes_fit
+from hvdgluon.state.weights import set_weight
+
+
+def check_net(net: object) -> None:
+    if not isinstance(net, Block):
+        raise UsageError(
+            f"net must be a gluon.Block, not a {type(net).__name__}. "
+            "For several nets, add them to one nn.Sequential."
+        )
+
+
+def check_initialized(net: Block) -> None:
+    for parameter in net.collect_params().values():
+        if not internals.is_initialized(parameter):
+            raise UsageError(
+                f"{parameter.name} has no value to save yet. Initialise the net, and run one "
+                "forward pass if its shapes are deferred."
+            )
+
+
+def prepare(
+    net: Block, weights: Mapping[str, mx.nd.NDArray], ctx: mx.Context
+) -> Callable[[], None]:
+    parameters = internals.by_place(net)
+    for name in sorted(parameters.keys() ^ weights.keys()):
+        raise _other_model(f"only the {'net' if name in parameters else 'checkpoint'} has {name}")
+    for name, parameter in parameters.items():
+        saved, dtype = weights[name], np.dtype(parameter.dtype)
+        if not shapes_fit(parameter.shape, saved.shape) or saved.dtype != dtype:
+            raise _other_model(
+                f"{name} is {np.dtype(saved.dtype)} {saved.shape} there "
+                f"and {dtype} {parameter.shape} here"
+            )
+
+    def restore() -> None:
+        for name, parameter in parameters.items():
+            if not internals.is_initialized(parameter) and not internals.is_deferred(parameter):
+                parameter.shape = weights[name].shape
+                parameter.initialize(mx.init.Zero(), ctx)
+            set_weight(parameter, weights[name].asnumpy())
+
+    return restore
+
+
+def _other_model(difference: str) -> UsageError:
+    return UsageError(
+        f"The checkpoint belongs to another model: {difference}. Build the net as it was built "
+        "then, or save to a new folder."
+    )
