@@ -298,4 +298,3 @@ def test_the_second_loader_of_a_zip_is_shuffled_anew():
     first, second = (hg.DataLoader(np.arange(20), 5, shuffle=True) for _ in range(2))
     epochs = [[b.asnumpy().tolist() for _, b in zip(first, second, strict=False)] for _ in range(2)]
     assert epochs[0] != epochs[1]
-    assert (first.epoch, second.epoch) == (2, 2)

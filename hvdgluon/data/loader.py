@@ -112,6 +112,7 @@ class DataLoader:
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current epoch keeps a restored position."""
         epoch = whole_number("epoch", epoch, 0)
+        self._left_at_end = False
         if epoch != self._epoch:
             self._move_to(epoch, start=0)
 
@@ -120,6 +121,8 @@ class DataLoader:
         return len(self._batches())
 
     def __iter__(self) -> Iterator[Any]:
+        if self._left_at_end:  # zip() takes its second loader's last batch, and never asks again
+            self._move_to(self._epoch + 1, start=0)
         loops, loop = self._loops, _Loop(self._start)
         length, steps_before = len(self), training_steps()
         batches, self._preloaded = self._preloaded or self._start_loading(), None
@@ -134,8 +137,7 @@ class DataLoader:
             batches.close()
             if loop.batches == 1 and loop in loops and training_steps() == steps_before:
                 loops.remove(loop)
-            elif 1 < loop.batches == length and loops is self._loops:
-                self._move_to(self._epoch + 1, start=0)  # zip() never asks its second loader again
+            self._left_at_end = 1 < loop.batches == length and loops is self._loops
         if loops is self._loops:  # Otherwise the loop's body has moved the loader elsewhere.
             self._move_to(self._epoch + 1, start=0)
 
@@ -178,6 +180,7 @@ class DataLoader:
         self._move_to(epoch, position)
 
     def _move_to(self, epoch: int, start: int) -> None:
+        self._left_at_end = False
         self._epoch = epoch
         self._start = start
         self._loops: list[_Loop] = []

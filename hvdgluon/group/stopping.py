@@ -46,7 +46,7 @@ class _Handler:
 
     def withdraw(self) -> None:
         """A loader's worker must still end when it is told to."""
-        if signal.getsignal(signal.SIGTERM) is self:
+        if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
             signal.signal(signal.SIGTERM, self._earlier)
 
 
