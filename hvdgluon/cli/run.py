@@ -3,12 +3,13 @@
 import os
 import signal
 import sys
+import threading
 from typing import Annotated, cast
 
 import typer
 
 from hvdgluon.errors import UsageError
-from hvdgluon.launch import JobSpec, run_job
+from hvdgluon.launch import JobSpec, JobStoppedError, run_job
 from hvdgluon.launch.spec import Backend
 from hvdgluon.units import parse_bandwidth
 
@@ -25,6 +26,12 @@ StockServers = Annotated[
         "--stock-servers",
         help="Start MXNet's own servers, for a stock gluon.Trainer that updates on the kvstore.",
     ),
+]
+MaxRestarts = Annotated[
+    int, typer.Option(metavar="N", help="Start a failed job again, up to this many times.")
+]
+Grace = Annotated[
+    float, typer.Option(metavar="SECONDS", help="How long workers have to save after SIGTERM.")
 ]
 
 
@@ -53,6 +60,8 @@ def run(
             help="Make each worker and server a host behind a link of this rate, such as 100Mbit.",
         ),
     ] = None,
+    max_restarts: MaxRestarts = 0,
+    grace: Grace = 30.0,
 ) -> None:
     """Run a command as a job on this host.
 
@@ -67,6 +76,8 @@ def run(
         env=_parse_variables("--env", env, "="),
         pin_cores=pin,
         bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
+        max_restarts=max_restarts,
+        grace_seconds=grace,
     )
     _run_until_interrupted(spec, timeout)
 
@@ -92,6 +103,8 @@ def launch(
         typer.Option(metavar="NAME:VALUE", help="Set a variable in the servers. Repeatable."),
     ] = None,
     stock_servers: StockServers = False,
+    max_restarts: MaxRestarts = 0,
+    grace: Grace = 30.0,
 ) -> None:
     """Run a command as a kvstore job, with the flags of MXNet's launch.py.
 
@@ -115,6 +128,8 @@ def launch(
         stock_servers,
         worker_env=_parse_variables("--env-worker", env_worker, ":"),
         server_env=_parse_variables("--env-server", env_server, ":"),
+        max_restarts=max_restarts,
+        grace_seconds=grace,
     )
     _run_until_interrupted(spec, timeout=None)
 
@@ -130,8 +145,13 @@ def _parse_variables(option: str, settings: list[str] | None, separator: str) ->
 
 
 def _run_until_interrupted(spec: JobSpec, timeout: float | None) -> None:
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stop.set())
     try:
-        run_job(spec, timeout=timeout)
+        run_job(spec, timeout=timeout, stop=stop)
+    except JobStoppedError as stopped:
+        print(stopped, file=sys.stderr)
+        raise typer.Exit(128 + signal.SIGTERM) from None
     except KeyboardInterrupt:
         print("Interrupted: the job was ended.", file=sys.stderr)
         raise typer.Exit(128 + signal.SIGINT) from None

@@ -5,8 +5,8 @@ the `supervisor` runs those until all workers finish or something fails. With a 
 processes run on the hosts of a `lab`.
 """
 
-from hvdgluon.launch.failures import JobTimeoutError, ProcessFailedError
-from hvdgluon.launch.local import run_job
+from hvdgluon.launch.attempts import run_job
+from hvdgluon.launch.failures import JobStoppedError, JobTimeoutError, ProcessFailedError
 from hvdgluon.launch.spec import JobSpec
 
-__all__ = ["JobSpec", "JobTimeoutError", "ProcessFailedError", "run_job"]
+__all__ = ["JobSpec", "JobStoppedError", "JobTimeoutError", "ProcessFailedError", "run_job"]

@@ -6,8 +6,11 @@ import signal
 import subprocess
 import sys
 from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from hvdgluon.errors import JobError
+from hvdgluon.launch.keeper import ASK_TO_STOP
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.processes import ProcessSpec
 
@@ -69,6 +72,11 @@ class Child:
         for descriptor in list(self._open_streams):
             self._read_stream(descriptor, flush=exited)
 
+    def ask_to_stop(self) -> None:
+        """Send SIGTERM to the process alone."""
+        with contextlib.suppress(BrokenPipeError):
+            self._lifeline.write(ASK_TO_STOP)
+
     def stop(self) -> None:
         """Ask the keeper to end the process and all its descendants."""
         # Closing alone would not do if the launcher's process has forked since the start.
@@ -118,3 +126,15 @@ class Child:
         if splitter.progress != progress_before:
             self._output.show_progress(self.slot, splitter.progress)
         self._output.show_lines(self.slot, lines, is_stderr=descriptor == self._stderr)
+
+
+def start_children(processes: Sequence[ProcessSpec], output: Output) -> Iterator[Child]:
+    """One at a time, so that the caller can end those that came before a failure."""
+    for process in processes:
+        try:
+            yield Child(process, output)
+        except OSError as error:
+            raise JobError(
+                f"Could not start {process.slot.name}: {error.strerror}. "
+                "Use fewer processes, or raise this shell's limits (see `ulimit -a`)."
+            ) from error

@@ -57,6 +57,10 @@ class JobTimeoutError(JobError):
     """The job ran past its time limit, so the launcher ended it."""
 
 
+class JobStoppedError(JobError):
+    """The job was asked to stop, and has ended."""
+
+
 def timed_out(seconds: float, running: Sequence[Slot], last_lines: Sequence[str]) -> JobError:
     """`last_lines` are those of the first slot in `running`."""
     names = ", ".join(slot.name for slot in running)

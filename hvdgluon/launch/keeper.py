@@ -5,8 +5,9 @@
 CORES and NETWORK_NAMESPACE_FD may be empty, to keep those of the launcher.
 
 It runs the command and writes the exit status to REPORT_FD. Then, or as soon as its standard
-input closes or speaks, it ends every descendant. The kernel closes that pipe when the launcher
-dies, so even SIGKILL leaves nothing. It imports little, because it starts once for each process.
+input closes or speaks (but for ASK_TO_STOP), it ends every descendant. The kernel closes that
+pipe when the launcher dies, so even SIGKILL leaves nothing. It imports little, because it starts
+once for each process.
 """
 
 import contextlib
@@ -18,6 +19,7 @@ import sys
 import time
 
 GRACE_SECONDS = 2.0  # from SIGTERM to SIGKILL
+ASK_TO_STOP = b"T"  # the command alone gets SIGTERM, and may take its time
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWNET = 0x40000000
 _CANNOT_EXECUTE = 126  # as in a shell
@@ -80,8 +82,10 @@ def _run(command: list[str], signals: int) -> int | None:
     while os.getppid() == launcher:
         ready, _, _ = select.select([sys.stdin.fileno(), signals], [], [], 1.0)
         if sys.stdin.fileno() in ready:
-            break
-        for number in os.read(signals, 256) if ready else b"":
+            if os.read(sys.stdin.fileno(), 1) != ASK_TO_STOP:
+                break
+            os.kill(child, signal.SIGTERM)
+        for number in os.read(signals, 256) if signals in ready else b"":
             if number != signal.SIGCHLD:
                 os.kill(child, number)
         if child in (statuses := _reap()):

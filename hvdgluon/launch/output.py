@@ -78,6 +78,15 @@ class Output:
             _write(sys.stderr if is_stderr else sys.stdout, "\n".join(prefixed) + "\n")
             self._draw(progress)
 
+    def announce(self, text: str) -> None:
+        """The launcher's own words."""
+        self._draw("")
+        for line in text.split("\n"):
+            if self._receive is None:
+                _write(sys.stderr, f"[launcher] {line}\n")
+            else:
+                self._receive(f"[launcher] {line}")
+
     def show_progress(self, slot: Slot, text: str) -> None:
         """Keep rank 0's bar on the terminal's last line. Other bars appear once finished."""
         if self._on_terminal and slot.role == "worker" and slot.rank == 0:

@@ -77,6 +77,8 @@ def _environment(spec: JobSpec, slot: Slot, rendezvous: Rendezvous) -> dict[str,
     by_role = {"worker": spec.worker_env, "server": spec.server_env}.get(slot.role, {})
     requested = {**spec.env, **by_role}
     assigned = rendezvous.variables(slot)
+    assigned["HVDGLUON_RESTART_COUNT"] = str(spec.restart_count)
+    assigned["HVDGLUON_GRACE_SECONDS"] = f"{spec.grace_seconds:g}"
     if slot.role == "worker":
         assigned["HVDGLUON_RANK"] = str(slot.rank)
     for name in sorted(requested.keys() & assigned.keys()):

@@ -12,7 +12,7 @@ import cloudpickle
 
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import spawned
-from hvdgluon.launch.local import run_job
+from hvdgluon.launch.attempts import run_job
 from hvdgluon.launch.spec import Backend, JobSpec
 from hvdgluon.units import parse_bandwidth
 

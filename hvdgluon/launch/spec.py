@@ -1,5 +1,6 @@
 """What the user asks the launcher to run."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ class JobSpec:
     `bandwidth`, in bits a second, runs the job in the network lab, where each worker and server is
     a host behind a link of that rate. `lab_hosts` groups the workers instead: `(2, 1)` puts ranks
     0 and 1 on one host and rank 2 on another. Without `bandwidth`, its links are not shaped.
+
+    A failed job starts again up to `max_restarts` times, which the launcher counts in
+    `restart_count`. Workers that are asked to stop have `grace_seconds` to save.
     """
 
     command: Sequence[str]
@@ -37,6 +41,9 @@ class JobSpec:
     pin_cores: bool = True
     bandwidth: float | None = None
     lab_hosts: Sequence[int] | None = None
+    max_restarts: int = 0
+    restart_count: int = 0
+    grace_seconds: float = 30.0
 
     def __post_init__(self) -> None:
         _check_command(self.command)
@@ -58,6 +65,14 @@ class JobSpec:
             )
         for variables in (self.env, self.worker_env, self.server_env):
             _check_variables(variables)
+        _check_count("restarts", self.max_restarts, least=0)
+        if (
+            not isinstance(self.grace_seconds, int | float)
+            or not 0 <= self.grace_seconds < math.inf
+        ):
+            raise UsageError(
+                f"The grace period must be a number of seconds, 0 or more, not {self.grace_seconds!r}."
+            )
         if self.bandwidth is not None:
             _check_bandwidth(self.bandwidth)
         if self.lab_hosts is not None:
@@ -83,9 +98,11 @@ def _check_command(command: Sequence[str]) -> None:
         raise UsageError("There is no command to run. Give one, such as: python train.py")
 
 
-def _check_count(name: str, count: int) -> None:
-    if not isinstance(count, int) or count < 1:
-        raise UsageError(f"The number of {name} must be a whole number, 1 or more, not {count!r}.")
+def _check_count(name: str, count: int, least: int = 1) -> None:
+    if not isinstance(count, int) or count < least:
+        raise UsageError(
+            f"The number of {name} must be a whole number, {least} or more, not {count!r}."
+        )
 
 
 def _check_bandwidth(bandwidth: float) -> None:

@@ -1,34 +1,54 @@
 """Running described processes as one job: all workers finish, or everything ends."""
 
 import contextlib
-import math
 import select
+import signal
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NoReturn
 
-from hvdgluon.errors import JobError
 from hvdgluon.launch.child import Child
-from hvdgluon.launch.failures import Exit, ProcessFailedError, find_culprit, own_failure, timed_out
+from hvdgluon.launch.failures import (
+    Exit,
+    JobStoppedError,
+    ProcessFailedError,
+    find_culprit,
+    own_failure,
+    timed_out,
+)
 from hvdgluon.launch.keeper import GRACE_SECONDS
-from hvdgluon.launch.output import Output
-from hvdgluon.launch.processes import ProcessSpec
 from hvdgluon.launch.rendezvous import Rendezvous
 
 _TICK_SECONDS = 0.2
 # After a rank dies of a lost peer, how long that peer may take to finish its own exit.
 _CULPRIT_SECONDS = 5.0
 _STOP_SECONDS = GRACE_SECONDS + 3.0
+# A worker with a trainer ends itself when its grace is over, and says why.
+_LAST_WORDS_SECONDS = 1.0
+_OBEYED_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
+
+StartedJob = tuple[Iterable[Child], Rendezvous]
 
 
-def supervise(
-    processes: Sequence[ProcessSpec], rendezvous: Rendezvous, output: Output, timeout: float | None
-) -> None:
+@dataclass(frozen=True)
+class Limits:
+    """What ends a healthy job: `timeout` seconds from the monotonic time `start`, or `stop`."""
+
+    timeout: float
+    start: float
+    stop: threading.Event
+    grace_seconds: float
+
+
+def supervise(children: Iterable[Child], rendezvous: Rendezvous, limits: Limits) -> None:
     """Return once every worker has exited with 0. However this ends, no process is left."""
     job = _RunningJob(rendezvous)
     try:
-        for process in processes:
-            job.start(process, output)
-        job.watch(math.inf if timeout is None else timeout)
+        for child in children:
+            job.add(child)
+        job.watch(limits)
     finally:
         job.end()
 
@@ -44,29 +64,29 @@ class _RunningJob:
     def _running(self) -> list[Child]:
         return [child for child in self._children if child.status is None]
 
-    def start(self, process: ProcessSpec, output: Output) -> None:
-        try:
-            self._children.append(Child(process, output))
-        except OSError as error:
-            raise JobError(
-                f"Could not start {process.slot.name}: {error.strerror}. "
-                "Use fewer processes, or raise this shell's limits (see `ulimit -a`)."
-            ) from error
+    @property
+    def _workers(self) -> list[Child]:
+        return [child for child in self._running if child.slot.role == "worker"]
 
-    def watch(self, timeout: float) -> None:
-        deadline = time.monotonic() + timeout
+    def add(self, child: Child) -> None:
+        self._children.append(child)
+
+    def watch(self, limits: Limits) -> None:
         while True:
             self._poll()
+            if limits.stop.is_set():
+                self._stop_gracefully(limits.grace_seconds)
             if any(ended.status for ended in self._exits):
                 raise ProcessFailedError(self._await_culprit())
             running = self._running
             # Servers do not count: if the command never joined, they would wait for ever.
-            if not any(child.slot.role == "worker" for child in running):
+            if not self._workers:
                 return
             if deserter := self._find_deserter():
                 raise ProcessFailedError(deserter)
-            if time.monotonic() > deadline:
-                raise timed_out(timeout, [child.slot for child in running], running[0].last_lines)
+            if time.monotonic() > limits.start + limits.timeout:
+                slots = [child.slot for child in running]
+                raise timed_out(limits.timeout, slots, running[0].last_lines)
 
     def end(self) -> None:
         deadline = time.monotonic() + _STOP_SECONDS
@@ -77,6 +97,24 @@ class _RunningJob:
                 child.stop()
             while any(c.descriptors for c in self._children) and time.monotonic() < deadline:
                 self._poll()
+
+    def _stop_gracefully(self, grace_seconds: float) -> NoReturn:
+        for worker in self._workers:  # the servers hold state that the workers want to save
+            worker.ask_to_stop()
+        deadline = time.monotonic() + grace_seconds + _LAST_WORDS_SECONDS
+        while True:
+            failure = own_failure([e for e in self._exits if e.status not in _OBEYED_SIGTERM])
+            if failure:
+                raise ProcessFailedError(failure)
+            if not self._workers:
+                raise JobStoppedError("Stopped by SIGTERM: every worker has left.")
+            if time.monotonic() > deadline:
+                names = ", ".join(worker.slot.name for worker in self._workers)
+                raise JobStoppedError(
+                    f"Stopped by SIGTERM. Still running after {grace_seconds:g} seconds, and "
+                    f"ended by force: {names}. If saving takes longer, raise --grace."
+                )
+            self._poll()
 
     def _poll(self) -> None:
         owners = {fd: child for child in self._children for fd in child.descriptors}

@@ -1,0 +1,45 @@
+"""Running a job to its end, starting it again after a failure if the user allows that."""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from hvdgluon.errors import UsageError
+from hvdgluon.launch.failures import ProcessFailedError
+from hvdgluon.launch.local import start_on_this_machine
+from hvdgluon.launch.output import Output
+from hvdgluon.launch.spec import JobSpec
+from hvdgluon.launch.supervisor import Limits, supervise
+
+
+def run_job(
+    spec: JobSpec,
+    *,
+    output: Callable[[str], None] | None = None,
+    timeout: float | None = None,
+    stop: threading.Event | None = None,
+) -> None:
+    """Run a job to its end, from any thread.
+
+    `output` gets each line as `[worker 0] text`, with no newline; by default lines go to the
+    terminal. Raises `ProcessFailedError` for a failure with no restart left, and `JobTimeoutError`
+    after `timeout` seconds in all. Setting `stop` sends the workers SIGTERM, and raises
+    `JobStoppedError` once they have left or their grace is over. No process outlives the call.
+    """
+    if timeout is not None and not timeout > 0:
+        raise UsageError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
+    lines = Output(output)
+    stop = stop or threading.Event()
+    limits = Limits(timeout or math.inf, time.monotonic(), stop, spec.grace_seconds)
+    for restarts in range(spec.max_restarts + 1):
+        attempt = replace(spec, restart_count=restarts)
+        try:
+            with start_on_this_machine(attempt, lines) as (children, rendezvous):
+                supervise(children, rendezvous, limits)
+            return
+        except ProcessFailedError as failure:
+            if restarts == spec.max_restarts or stop.is_set():
+                raise
+            lines.announce(f"{failure}\nRestart {restarts + 1} of {spec.max_restarts}.")
