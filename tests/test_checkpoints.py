@@ -91,13 +91,34 @@ def test_the_loss_scale_and_the_generators_go_on(tmp_path):
     assert (resumed._amp_loss_scaler.loss_scale, draw()) == (64.0, expected)
 
 
+def test_what_training_changed_in_the_parameters_goes_on(tmp_path):
+    def build():
+        net = mlp()
+        net.initialize()
+        net[0].collect_params().setattr("grad_req", "null")
+        return net, hg.Trainer(net.collect_params(), "sgd", accumulate=2)
+
+    net, trainer = build()
+    net[0].collect_params().setattr("grad_req", "write")
+    net[1].weight.lr_mult = 0.5
+    backward(net[:2], *batches()[0])
+    trainer.step(12, ignore_stale_grad=True)
+    hg.save_checkpoint(tmp_path, net, trainer)
+    resumed_net, resumed = build()
+    hg.load_checkpoint(tmp_path, resumed_net, resumed)
+    trainer.flush()
+    resumed.flush()
+    assert resumed.stats["steps"] == 1
+    assert all(map(np.array_equal, weights(net), weights(resumed_net)))
+
+
 def test_only_the_last_few_are_kept_and_any_of_them_loads(tmp_path):
     net = mlp()
     net.initialize()
-    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "checkpoint-500").mkdir()  # another tool's
     for number in range(5):
         hg.save_checkpoint(tmp_path, net, extra=number, keep=2)
-    names = ["checkpoint-000004", "checkpoint-000005", "latest", "notes.txt"]
+    names = ["checkpoint-000004", "checkpoint-000005", "checkpoint-500", "latest"]
     assert sorted(os.listdir(tmp_path)) == names
     assert [hg.load_checkpoint(tmp_path / name, net) for name in (names[0], "")] == [3, 4]
 

@@ -78,13 +78,14 @@ def stop_on_request():
     world = World(2, None, {})
     net = world.initialize(mlp())
     trainer = world.trainer(net)
-    for step, batch in enumerate(batches([12] * 9)):
-        if (step, world.rank) == (3, 1):
+    with trainer.join():
+        for batch in batches([12] * (3 if world.rank else 9)):
+            trainer.step(world.backward(net, batch))
+            if trainer.should_stop:
+                break
+        if world.rank == 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        trainer.step(world.backward(net, batch))
-        if trainer.should_stop:
-            break
-    print(f"stopped after step {step}")
+    print(f"stopped: {trainer.should_stop}, after {trainer.stats['steps']} steps")
     world.barrier()
     time.sleep(60)
 
@@ -92,4 +93,4 @@ def stop_on_request():
 def test_sigterm_stops_all_ranks_at_one_step_and_the_grace_period_ends(capfd):
     with pytest.raises(ProcessFailedError, match=r"(?s)worker 1 .*status 143.*2 s after SIGTERM"):
         hg.spawn(stop_on_request, 2, env={"HVDGLUON_GRACE_SECONDS": "2"}, timeout=50)
-    assert capfd.readouterr().out.count("stopped after step 3") == 2
+    assert capfd.readouterr().out.count("stopped: True, after 4 steps") == 2

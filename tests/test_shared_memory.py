@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from needs import small_tmpfs
 
 import hvdgluon as hg
 from hvdgluon.errors import JobError
+from hvdgluon.internals.arrays import Weights
 
 
 def train(world, **shape):
@@ -53,6 +55,23 @@ def test_runs_repeat_waits_sleep_and_a_dead_peer_is_noticed(tmp_path):
         hg.spawn(repeat_wait_and_lose_a_peer, 3, "kvstore", args=[str(tmp_path)], timeout=90)
     assert (tmp_path / "noticed").exists()
     assert set(os.listdir("/dev/shm")) <= before
+
+
+def interrupt_a_step_then_save(folder):
+    world = World(2, folder, {})
+    net = world.initialize(mlp())
+    trainer = world.trainer(net)
+    world.backward(net, batches()[0])
+    interrupt = mock.patch.object(Weights, "note_written", side_effect=KeyboardInterrupt)
+    with interrupt, pytest.raises(KeyboardInterrupt):
+        trainer.step(6)
+    hg.save_checkpoint(folder, net, trainer)
+
+
+def test_half_updated_weights_are_never_saved(tmp_path):
+    with pytest.raises(JobError, match=r"interrupted inside step\(\)"):
+        hg.spawn(interrupt_a_step_then_save, 2, args=[str(tmp_path)], timeout=90)
+    assert not os.listdir(tmp_path)
 
 
 def train_twice_with_too_little_room():

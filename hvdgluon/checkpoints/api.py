@@ -46,6 +46,8 @@ def save_checkpoint(
     if not isinstance(keep, Integral) or keep < 1:
         raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
     progress = None if trainer is None else progress_of(trainer)
+    if progress:
+        nets.check_holds(net, progress.optimizer.parameters)
     group = current_group()
     average_statistics(group, list(net.collect_params().values()), call)
     loaders = group.allgather(None if loader is None else loader.state_dict(), call)

@@ -10,13 +10,12 @@ from typing import Any
 import mxnet as mx
 from mxnet.gluon import Block
 
-from hvdgluon.checkpoints.folder import MANIFEST
+from hvdgluon.checkpoints.folder import MANIFEST, STATE, WEIGHTS
 from hvdgluon.errors import UsageError
 from hvdgluon.state import archive
 
 FORMAT = 1
 _KIND = "checkpoint"
-_WEIGHTS, _STATE = "weights.params", "state.npz"
 
 
 def weights_of(net: Block) -> bytes:
@@ -29,7 +28,7 @@ def weights_of(net: Block) -> bytes:
 def pack(weights: bytes, state: archive.Flattened) -> dict[str, bytes]:
     buffer = io.BytesIO()
     archive.write(buffer, _KIND, FORMAT, state)
-    files = {_WEIGHTS: weights, _STATE: buffer.getvalue()}
+    files = {WEIGHTS: weights, STATE: buffer.getvalue()}
     checksums = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
     return files | {
         MANIFEST: json.dumps({"format": FORMAT, "sha256": checksums}, indent=1).encode()
@@ -41,7 +40,7 @@ def verify(label: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
     try:
         manifest = json.loads(files[MANIFEST])
         archive.check_version(manifest["format"], FORMAT, label)
-        checksums = {name: manifest["sha256"][name] for name in (_WEIGHTS, _STATE)}
+        checksums = {name: manifest["sha256"][name] for name in (WEIGHTS, STATE)}
     except UsageError:
         raise
     except (KeyError, TypeError, ValueError):
@@ -56,8 +55,8 @@ def verify(label: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
 
 def unpack(label: str, files: Mapping[str, bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
     """The weights by name, and the state."""
-    state = archive.read(io.BytesIO(files[_STATE]), _KIND, FORMAT, label)
-    return mx.nd.load_frombuffer(files[_WEIGHTS]) or {}, state
+    state = archive.read(io.BytesIO(files[STATE]), _KIND, FORMAT, label)
+    return mx.nd.load_frombuffer(files[WEIGHTS]) or {}, state
 
 
 def _damaged(label: str, problem: str) -> UsageError:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from hvdgluon.errors import UsageError
 
-MANIFEST = "manifest.json"
-_NUMBERED = re.compile(r"checkpoint-(\d+)")
+MANIFEST, WEIGHTS, STATE = "manifest.json", "weights.params", "state.npz"
+_NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 _UNFINISHED = ".unfinished-"
 _LATEST = "latest"
 
@@ -69,7 +69,7 @@ class Folder:
 
     def _numbered(self) -> list[tuple[int, Path]]:
         entries = self._path.iterdir() if self._path.is_dir() else ()
-        matches = ((_NUMBERED.fullmatch(entry.name), entry) for entry in entries if entry.is_dir())
+        matches = ((_NUMBERED.fullmatch(entry.name), entry) for entry in entries if _is_ours(entry))
         return sorted((int(match[1]), entry) for match, entry in matches if match)
 
     def _remove_unfinished(self) -> None:
@@ -78,6 +78,11 @@ class Folder:
                 entry.unlink()
             else:
                 shutil.rmtree(entry, ignore_errors=True)
+
+
+def _is_ours(folder: Path) -> bool:
+    """Other tools number their checkpoints too. One of ours may have lost a file."""
+    return (folder / WEIGHTS).exists() or (folder / STATE).exists()
 
 
 def _sync(folder: Path) -> None:

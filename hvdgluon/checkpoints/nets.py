@@ -1,10 +1,10 @@
 """Putting a checkpoint's weights into a net, after checking that all of them fit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block
+from mxnet.gluon import Block, Parameter
 
 from hvdgluon.errors import UsageError
 from hvdgluon.internals import parameters as internals
@@ -18,6 +18,16 @@ def check_net(net: object) -> None:
             f"net must be a gluon.Block, not a {type(net).__name__}. "
             "For several nets, add them to one nn.Sequential."
         )
+
+
+def check_holds(net: Block, trained: Sequence[Parameter]) -> None:
+    held = set(internals.by_place(net).values())
+    for parameter in trained:
+        if parameter not in held:
+            raise UsageError(
+                f"The trainer updates {parameter.name}, which is no attribute of the net or of its "
+                "blocks, so its value would be lost. Pass one nn.Sequential that holds all blocks."
+            )
 
 
 def check_initialized(net: Block) -> None:

@@ -97,7 +97,7 @@ class LocalGradients:
         """Zero these parameters' own gradient arrays."""
         self._direct.zero(set(numbers))
         for number in self._converted.keys() & numbers:
-            self._parameters[number].zero_grad()
+            internals.zero_gradients(self._parameters[number])
 
     def publish(self, numbers: Iterable[int]) -> None:
         """Make the buffer these parameters' gradient, on every context."""

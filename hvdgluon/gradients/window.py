@@ -93,7 +93,7 @@ class Window:
             elif self._adds(parameter) and number in gradients:
                 internals.set_fresh_gradient(parameter, gradients[number])
             elif self._adds(parameter):
-                parameter.zero_grad()
+                internals.zero_gradients(parameter)
                 internals.mark_used(parameter)
 
     @staticmethod

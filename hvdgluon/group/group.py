@@ -60,6 +60,12 @@ class Group:
         """Every rank's entry. Raises on all ranks unless they entered the same call."""
         if self._ended:
             raise self._ended
+        if self.watchdog.interrupted and self.size > 1:
+            raise JobError(
+                f"Rank {self.rank} was interrupted inside {self.watchdog.interrupted}(), so its "
+                "weights may be half updated. Resume from the last checkpoint. To stop cleanly, "
+                "send SIGTERM and check trainer.should_stop."
+            )
         self.watchdog.calls += 1
         with self.watchdog.during(entry.call):
             entries = self._roll_call.exchange(entry)

@@ -29,6 +29,8 @@ class Watchdog:
         """The roll calls that this rank has entered."""
         self.late_ranks: Callable[[], list[int]] = list
         """Those known to be late without asking the board."""
+        self.interrupted: str | None = None
+        """The call that Ctrl-C or an exit broke off, if any."""
         self._call = "init"
         self._since: float | None = None
         self._depth = 0
@@ -47,6 +49,8 @@ class Watchdog:
     ) -> None:
         self._depth -= 1
         self._since = time.monotonic() if self._depth else None
+        if error is not None and not isinstance(error, Exception):
+            self.interrupted = self._call
         if isinstance(error, MXNetError) and any(w in str(error).lower() for w in _ENGINE_WORDS):
             raise JobError(
                 f"The connection to another rank broke during {self._call}(): that rank has "

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
 import mxnet as mx
-from mxnet.gluon import Block, Parameter, nn, rnn
+from mxnet.gluon import Block, Parameter, contrib, nn, rnn
 from mxnet.gluon.utils import shape_is_known
 from mxnet.ndarray import NDArray
 
@@ -26,10 +26,15 @@ def by_place(net: Block) -> dict[str, Parameter]:
 
 def process_has_dropout() -> bool:
     """A trainer is given parameters, and no parameter leads to a dropout layer."""
-    kinds = (nn.Dropout, rnn.DropoutCell, rnn.RNN, rnn.LSTM, rnn.GRU)
+    cells = (rnn.DropoutCell, rnn.ZoneoutCell, contrib.rnn.VariationalDropoutCell)
+    kinds = [nn.Dropout, rnn.RNN, rnn.LSTM, rnn.GRU, *cells]
+    for kind in kinds:  # grows as it goes
+        kinds += kind.__subclasses__()
     # Each instance refers to its class.
-    layers = (vars(item) for item in gc.get_referrers(*kinds) if type(item) in kinds)
-    return any(layer.get("_rate") or layer.get("_dropout") for layer in layers)
+    layers = [item for item in gc.get_referrers(*kinds) if type(item) in kinds]
+    return any(
+        isinstance(x, cells) or vars(x).get("_rate") or vars(x).get("_dropout") for x in layers
+    )
 
 
 def storage_types(parameter: Parameter) -> tuple[str, str]:
@@ -69,13 +74,18 @@ def mark_used(parameter: Parameter) -> None:
         weight._fresh_grad = False
 
 
+def zero_gradients(parameter: Parameter) -> None:
+    """Parameter.zero_grad fails on the arrays of `mx.np`."""
+    for gradient in parameter._grad or ():
+        classic = gradient.as_nd_ndarray()
+        mx.nd.zeros_like(classic, out=classic)
+
+
 def set_fresh_gradient(parameter: Parameter, value: NDArray) -> None:
     """As if backward had produced `value` on the first context, and run on no other."""
-    parameter.zero_grad()
+    zero_gradients(parameter)
     mark_used(parameter)
-    value.copyto(
-        parameter._grad[0] if value.stype != "default" else parameter._grad[0].as_nd_ndarray()
-    )
+    value.copyto(parameter._grad[0].as_nd_ndarray())
     parameter._data[0]._fresh_grad = True
 
 

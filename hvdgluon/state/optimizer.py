@@ -1,5 +1,6 @@
 """A trainer's whole optimizer state, in one form wherever it lives."""
 
+import warnings
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,11 +70,24 @@ class OptimizerState:
                 f"The state is that of {kind}, but this trainer uses {type(optimizer).__name__}. "
                 "Build the trainer with the same optimizer."
             )
+        for name in ("momentum", "centered", "multi_precision"):  # these decide the state's arrays
+            theirs, own = saved["optimizer"]["attributes"].get(name), vars(optimizer).get(name)
+            if bool(theirs) != bool(own):
+                raise UsageError(
+                    f"The state was saved with {name}={theirs}, but this trainer has {name}={own}. "
+                    "Build the trainer with the same optimizer settings."
+                )
         entries = self._match(saved["parameters"])
         assignments = attributes.prepare(optimizer, saved["optimizer"])
         scaler = internals.loss_scaler(self._trainer)
         if scaler and saved["loss_scaler"]:
             assignments += attributes.prepare(scaler, saved["loss_scaler"])
+        elif saved["loss_scaler"]:
+            warnings.warn(
+                "The saved loss scale is not restored. Call amp.init_trainer before loading.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
         def restore() -> None:
             attributes.assign(assignments)

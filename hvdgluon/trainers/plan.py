@@ -111,7 +111,13 @@ class Plan:
 
     def carried(self) -> dict[str, np.ndarray]:
         """A copy of what compression has still to send."""
-        memory = self.path.transfer.memory if self.path and self.path.transfer else {}
+        if self.path is None:  # all ranks hold the loaded sum, which must count once
+            is_root = self._training.group.rank == 0
+            return {
+                name: values * (is_root or name != "residual")
+                for name, values in self._carried.items()
+            }
+        memory = self.path.transfer.memory if self.path.transfer else {}
         return {name: values.copy() for name, values in memory.items()}
 
     def carry_over(self, memory: dict[str, np.ndarray]) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
+from mxnet.gluon import Parameter
 
 from hvdgluon.errors import UsageError
 from hvdgluon.gradients.local import as_gradient
@@ -46,13 +47,18 @@ class Progress:
             "batches": self.dropout.batches,
             "dropout_seed": self.dropout.seed,
             "window": window,
+            "ignore_stale_grad": self._window.ignore_stale_grad,
+            "parameters": [
+                {"lr_mult": p.lr_mult, "wd_mult": p.wd_mult, "frozen": p.grad_req == "null"}
+                for p in self._in_order()
+            ],
             "compression": self._capture_compression(call),
         }
 
     def prepare(self, saved: dict[str, Any]) -> Callable[[], None]:
         """The function that restores `saved`, once the net has its weights."""
         window = saved["window"]
-        if window and window["batches"] >= self._window.length:
+        if window and window["batches"] and window["length"] != self._window.length:
             raise UsageError(
                 f"The checkpoint was saved {window['batches']} batches into an accumulation "
                 f"window. Build the trainer with accumulate={window['length']}, as it was then."
@@ -60,10 +66,18 @@ class Progress:
 
         def restore() -> None:
             self.dropout.batches, self.dropout.seed = saved["batches"], saved["dropout_seed"]
+            self._window.ignore_stale_grad = saved["ignore_stale_grad"]
+            for parameter, own in zip(self._in_order(), saved["parameters"], strict=True):
+                parameter.lr_mult, parameter.wd_mult = own["lr_mult"], own["wd_mult"]
+                if own["frozen"] != (parameter.grad_req == "null"):
+                    parameter.grad_req = "null" if own["frozen"] else "write"
             self._restore_window(window or {"batches": 0, "weight": 0.0, "gradients": []})
             self._plan.carry_over(saved["compression"])
 
         return restore
+
+    def _in_order(self) -> list[Parameter]:
+        return [self.optimizer.parameters[number] for number in self.optimizer.order]
 
     def _capture_window(self, call: str) -> dict[str, Any] | None:
         group, window, plan = self._group, self._window, self._plan
@@ -109,4 +123,5 @@ class Progress:
         memory = self._plan.carried()
         if "residual" in memory:
             memory["residual"] = self._group.allreduce(memory["residual"], call)
+            self._plan.carry_over(memory)  # as with the window
         return memory

@@ -102,6 +102,9 @@ class SharedStep:
         self._window.close()
         self._settle(entries, None)
 
+    def note_stop(self, entries: Sequence[Entry]) -> None:
+        self.should_stop |= any(entry.flags & marks.STOP for entry in entries)
+
     def discard_round(self) -> None:
         with self._group.watchdog.during("step"):
             self._path.discard()
@@ -124,7 +127,7 @@ class SharedStep:
 
     def _settle(self, entries: Sequence[Entry], stale: list[int] | None) -> None:
         """Every rank reaches each decision here from the same entries."""
-        self.should_stop |= any(entry.flags & marks.STOP for entry in entries)
+        self.note_stop(entries)
         if all(entry.flags & (marks.EMPTY | marks.JOINED) for entry in entries):
             return
         active = [rank for rank, entry in enumerate(entries) if not entry.flags & marks.JOINED]

@@ -15,7 +15,7 @@ from hvdgluon.gradients.compression import parse_compression
 from hvdgluon.gradients.window import Window
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.roll_call import Entry
-from hvdgluon.group.stopping import listen_for_sigterm
+from hvdgluon.group.stopping import listen_for_sigterm, stop_is_requested
 from hvdgluon.internals.parameters import is_initialized
 from hvdgluon.job import current_group
 from hvdgluon.randomness import draw_seed
@@ -168,7 +168,9 @@ class Trainer(gluon.Trainer):
         finally:
             group.open_joins -= 1
         while True:
-            entries = group.roll_call(Entry("join", self._training.number, marks.JOINED))
+            flags = marks.JOINED | (marks.STOP if stop_is_requested() else 0)
+            entries = group.roll_call(Entry("join", self._training.number, flags))
+            self._step.note_stop(entries)
             active = [entry for entry in entries if not entry.flags & marks.JOINED]
             if not active:
                 break

@@ -63,9 +63,12 @@ def resumes_exactly(world, name, make_net, data, tolerance=0.0, **arguments):
 
 @CHECKS.add
 def dropout_resumes_exactly(world):
+    class Dropout(nn.Dropout):
+        pass
+
     def make_net():
         net = nn.HybridSequential()
-        net.add(nn.Dense(20, in_units=FEATURES), nn.Dropout(0.5), nn.Dense(CLASSES, in_units=20))
+        net.add(nn.Dense(20, in_units=FEATURES), Dropout(0.5), nn.Dense(CLASSES, in_units=20))
         return net
 
     resumes_exactly(world, "dropout", make_net, batches([12] * 6))
@@ -132,6 +135,9 @@ def bad_checkpoints_raise_on_every_rank_and_change_nothing(world):
         refused(message, bad)
     refused(r"another model: 1.weight is float32 \(7, 10\)", net=mlp(hidden=(10, 8)))
     refused("SGD.*Adam", trainer=world.trainer(net, ("adam", {})))
+    refused("momentum=0.9", trainer=world.trainer(net, ("sgd", {})))
+    with pytest.raises(ValueError, match=r"net_dense1_bias.*would be lost"):
+        hg.save_checkpoint(good, net[0], trainer)
     refused("40", loader=hg.DataLoader(np.arange(41), global_batch_size=8))
     with pytest.raises(ValueError, match="extra is a object"):
         hg.save_checkpoint(good, net, extra=object())

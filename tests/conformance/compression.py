@@ -90,5 +90,8 @@ def trains(world, compression):
         assert all(map(np.array_equal, other, weights(net)))
 
 
-for kind in ("fp16", "powersgd", "2bit"):
-    CHECKS.add(lambda w, k=kind: trains(w, k), name=f"{kind}_trains_past_a_nan", when=compresses)
+# The threshold suits the size of this model's summed gradients.
+for kind in ({"type": "fp16"}, {"type": "powersgd"}, {"type": "2bit", "threshold": 2}):
+    CHECKS.add(
+        lambda w, k=kind: trains(w, k), name=f"{kind['type']}_trains_past_a_nan", when=compresses
+    )

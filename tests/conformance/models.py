@@ -365,6 +365,14 @@ def numpy_mode_trains(world):
         loss.backward()
         trainer.step(1)
         np.testing.assert_allclose(net.weight.data().asnumpy(), -(world.size + 1) / 2, rtol=1e-6)
+        trainer = world.trainer(net, accumulate=2)
+        with autograd.record():
+            loss = net(mx.np.ones((1, 2)))
+        loss.backward()
+        trainer.step(1)
+        hg.save_checkpoint(world.path("numpy-mode"), net, trainer)
+        hg.load_checkpoint(world.path("numpy-mode"), net, trainer)
+        assert (net.weight.grad().asnumpy() == world.size * (world.rank == 0)).all()
     finally:
         mx.npx.reset_np()
 
