@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 from hvdgluon.errors import UsageError
-from hvdgluon.launch import JobSpec, JobTimeoutError, ProcessFailedError, run_job
+from hvdgluon.launch import JobSpec, JobStoppedError, JobTimeoutError, ProcessFailedError, run_job
 from hvdgluon.launch.output import LineSplitter
 from hvdgluon.launch.placement import place
 
@@ -120,6 +121,43 @@ def test_one_death_ends_the_job(death, status, words):
         lines_of(JobSpec(python(code), 3))
     assert (caught.value.role, caught.value.rank, caught.value.status) == ("worker", 1, status)
     assert str(caught.value).endswith("[red]last words")
+
+
+@pytest.mark.parametrize(
+    ("words", "headline"),
+    [
+        ("The script ended on rank 2 while the others waited for it", "worker 2 ended while"),
+        ("Timed out: rank 0 has waited 2 s in step() for ranks 1, 2. Look", "worker 1 stalled"),
+    ],
+)
+def test_the_rank_that_kept_the_others_waiting_is_the_culprit(words, headline):
+    code = f"if rank == 0: sys.exit({words!r})\ntime.sleep(60)"
+    with pytest.raises(ProcessFailedError, match=f"^The job failed: {headline}.* of worker 0"):
+        lines_of(JobSpec(python(code), 3))
+
+
+def test_a_failed_job_restarts_with_a_new_secret_until_the_limit():
+    script = "echo $HVDGLUON_RESTART_COUNT $KVSTORE_SECRET; false"
+    lines = []
+    with pytest.raises(ProcessFailedError, match="worker 0 exited with status 1"):
+        run_job(JobSpec(["sh", "-c", script], 1, "kvstore", max_restarts=2), output=lines.append)
+    attempts = [line.split()[2:] for line in lines if line.startswith("[worker 0]")]
+    assert [count for count, _ in attempts] == ["0", "1", "2"]
+    assert len({secret for _, secret in attempts}) == 3
+    assert "[launcher] Restart 2 of 2." in lines
+
+
+def test_the_grace_period_has_an_end():
+    code = (
+        "def note(number, _): print('asked'); signal.signal(number, signal.SIG_DFL)\n"
+        "signal.signal(signal.SIGTERM, note)\n"
+        "print('grace', os.environ['HVDGLUON_GRACE_SECONDS']); time.sleep(60)"
+    )
+    stop, lines = threading.Event(), []
+    spec = JobSpec(python(code), 1, "local", grace_seconds=0.5, max_restarts=1)
+    with pytest.raises(JobStoppedError, match=r"by force: worker 0\. .*--grace"):
+        run_job(spec, output=lambda line: (lines.append(line), stop.set()), stop=stop)
+    assert lines == ["[worker 0] grace 0.5", "[worker 0] asked"]
 
 
 def test_a_daemon_that_ignores_sigterm_ends_with_the_job():

@@ -6,6 +6,7 @@ import pty
 import signal
 import subprocess
 import sys
+import time
 from importlib.metadata import version
 from pathlib import Path
 
@@ -57,6 +58,10 @@ def test_launch_py_takes_mxnets_flags():
         ([*HVDGLUON, "run", "-n", "2", "-s", "1", "true"], 2, "has no servers"),
         ([*HVDGLUON, "run", "-n", "1", "--env", "[b]A", "true"], 2, "NAME=VALUE, not '[b]A'"),
         ([*LAUNCH, "-n", "1", "--launcher", "yarn", "true"], 2, "'yarn' is not supported"),
+        ([*LAUNCH, "-n", "1", "--p3", "true"], 2, "--p3 is not supported"),
+        ([*LAUNCH, "-n", "1", "--launcher", "ssh", "true"], 2, "Add -H"),
+        ([*LAUNCH, "-n", "5", "-H", "a:2,b:2", "--dry-run", "true"], 2, "4 slots in all. Use -n 4"),
+        ([*LAUNCH, "-n", "1", "--dry-run", "--grace", "-1", "true"], 2, "grace period"),
     ],
 )
 def test_errors_come_without_a_traceback(command, status, words):
@@ -83,6 +88,24 @@ def test_the_job_ends_with_its_launcher(number, status):
         assert launcher.wait(10) == status
     _, alive = psutil.wait_procs(job, timeout=3 if number == signal.SIGKILL else 0)
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
+
+
+def test_the_servers_outlast_a_sigterm_so_that_workers_can_save():
+    script = "trap 'echo saving; wait; exit' TERM; echo ready; sleep 60 & wait"
+    with subprocess.Popen(
+        [*LAUNCH, "-n", "1", "sh", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE
+    ) as launcher:
+        assert b"ready" in launcher.stdout.readline()
+        while len(job := psutil.Process(launcher.pid).children(recursive=True)) < 7:
+            time.sleep(0.05)  # three keepers, the scheduler, the server, the shell and its sleep
+        launcher.terminate()
+        assert b"saving" in launcher.stdout.readline()
+        time.sleep(0.3)
+        assert all(process.status() != psutil.STATUS_ZOMBIE for process in job)
+        next(process for process in job if process.name() == "sleep").kill()
+        _, err = launcher.communicate(timeout=50)
+    assert launcher.returncode == 143
+    assert b"every worker has left" in err
 
 
 def test_rank_zeros_bar_is_one_updating_line_on_a_terminal():

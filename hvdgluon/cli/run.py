@@ -1,6 +1,7 @@
 """`hvdgluon run`, and the same launcher under the flags of MXNet's `launch.py`."""
 
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -10,6 +11,9 @@ import typer
 
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, run_job
+from hvdgluon.launch.cluster import Cluster, Launcher
+from hvdgluon.launch.hostfile import HostEntry, read_hosts
+from hvdgluon.launch.plan import describe_placement
 from hvdgluon.launch.spec import Backend
 from hvdgluon.units import parse_bandwidth
 
@@ -31,8 +35,37 @@ MaxRestarts = Annotated[
     int, typer.Option(metavar="N", help="Start a failed job again, up to this many times.")
 ]
 Grace = Annotated[
-    float, typer.Option(metavar="SECONDS", help="How long workers have to save after SIGTERM.")
+    float | None,
+    typer.Option(metavar="SECONDS", help="Time for workers to save after SIGTERM. [default: 30]"),
 ]
+LauncherName = Annotated[
+    str | None,
+    typer.Option(metavar="local|ssh|mpi", help="How to start. [default: ssh with -H, else local]"),
+]
+Hosts = Annotated[
+    str | None,
+    typer.Option("--hostfile", "-H", metavar="HOSTS", help="A hostfile, or HOST:SLOTS,HOST:SLOTS."),
+]
+SshOptions = Annotated[
+    str | None, typer.Option(metavar="WORDS", help="Options for ssh, such as '-i KEY -F CONFIG'.")
+]
+RemotePython = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="The hosts' Python. [default: the same path as here]"),
+]
+Interface = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The hosts' network interface for the job.")
+]
+SyncFolder = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FOLDER", help="Copy the working folder here on each host, and run in it."
+    ),
+]
+Port = Annotated[
+    int | None, typer.Option(help="The port at which the processes meet. [default: a free one]")
+]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the placement, and start nothing.")]
 
 
 def run(
@@ -47,7 +80,10 @@ def run(
     stock_servers: StockServers = False,
     env: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="Set a variable in every process. Repeatable."),
+        typer.Option(
+            metavar="NAME[=VALUE]",
+            help="Set a variable in every process, or pass yours on. Repeatable.",
+        ),
     ] = None,
     pin: Annotated[bool, typer.Option(help="Pin each worker to cores of its own.")] = True,
     timeout: Annotated[
@@ -61,9 +97,17 @@ def run(
         ),
     ] = None,
     max_restarts: MaxRestarts = 0,
-    grace: Grace = 30.0,
+    grace: Grace = None,
+    launcher: LauncherName = None,
+    hosts: Hosts = None,
+    ssh_options: SshOptions = None,
+    remote_python: RemotePython = None,
+    interface: Interface = None,
+    sync_dst_dir: SyncFolder = None,
+    port: Port = None,
+    dry_run: DryRun = False,
 ) -> None:
-    """Run a command as a job on this host.
+    """Run a command as a job, on this host or several.
 
     Example: hvdgluon run -n 4 --backend kvstore -s 2 -- python train.py
     """
@@ -73,13 +117,15 @@ def run(
         cast(Backend, backend),  # JobSpec checks it
         servers,
         stock_servers,
-        env=_parse_variables("--env", env, "="),
+        env=_parse_variables("--env", [_with_own_value(setting) for setting in env or []], "="),
         pin_cores=pin,
         bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
         max_restarts=max_restarts,
         grace_seconds=grace,
+        cluster=_cluster(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
+        port=port,
     )
-    _run_until_interrupted(spec, timeout)
+    _run_until_interrupted(spec, timeout, dry_run)
 
 
 def launch(
@@ -89,7 +135,7 @@ def launch(
         int | None,
         typer.Option("--num-servers", "-s", help="Number of servers. [default: one a worker]"),
     ] = None,
-    launcher: Annotated[str, typer.Option(help="Where to run. Only local is supported.")] = "local",
+    p3: Annotated[bool, typer.Option("--p3", hidden=True)] = False,
     env: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="Pass a variable on to every process. Repeatable."),
@@ -104,16 +150,28 @@ def launch(
     ] = None,
     stock_servers: StockServers = False,
     max_restarts: MaxRestarts = 0,
-    grace: Grace = 30.0,
+    grace: Grace = None,
+    launcher: LauncherName = None,
+    hosts: Hosts = None,
+    ssh_options: SshOptions = None,
+    remote_python: RemotePython = None,
+    interface: Interface = None,
+    sync_dst_dir: SyncFolder = None,
+    port: Port = None,
+    dry_run: DryRun = False,
 ) -> None:
     """Run a command as a kvstore job, with the flags of MXNet's launch.py.
 
     Example: python launch.py -n 4 -s 2 --launcher local python train.py
     """
-    if launcher != "local":
-        raise UsageError(f"The launcher {launcher!r} is not supported. Use --launcher local.")
+    if p3:
+        raise UsageError(
+            "--p3 is not supported: P3 slices and orders the keys in its own way, which "
+            "hvdgluon's trainers and servers do not follow. Leave it out."
+        )
+    # MXNet's scripts pass the word None for a flag that they do not use.
+    hosts, sync_dst_dir = (None if word == "None" else word for word in (hosts, sync_dst_dir))
     for name in env or []:
-        # Local processes inherit the environment, so only a mistake needs acting on.
         if name not in os.environ:
             print(
                 f"launch.py: --env {name} is ignored: no variable of that name is set. "
@@ -126,12 +184,55 @@ def launch(
         "kvstore",
         workers if servers is None else servers,
         stock_servers,
+        env={name: os.environ[name] for name in env or [] if name in os.environ},
         worker_env=_parse_variables("--env-worker", env_worker, ":"),
         server_env=_parse_variables("--env-server", env_server, ":"),
         max_restarts=max_restarts,
         grace_seconds=grace,
+        cluster=_cluster(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
+        port=port,
     )
-    _run_until_interrupted(spec, timeout=None)
+    _run_until_interrupted(spec, None, dry_run)
+
+
+def _cluster(
+    launcher: str | None,
+    hosts: str | None,
+    ssh_options: str | None,
+    python: str | None,
+    interface: str | None,
+    sync_folder: str | None,
+) -> Cluster | None:
+    launcher = launcher or ("local" if hosts is None else "ssh")
+    if launcher not in ("local", "ssh", "mpi"):
+        raise UsageError(
+            f"The launcher {launcher!r} is not supported. Use --launcher local, ssh or mpi. "
+            "Under a batch scheduler, give -H the list of hosts that it allots."
+        )
+    if launcher == "local":
+        flags = ("-H", "--ssh-options", "--remote-python", "--interface", "--sync-dst-dir")
+        values = (hosts, ssh_options, python, interface, sync_folder)
+        for flag, value in zip(flags, values, strict=True):
+            if value is not None:
+                raise UsageError(
+                    f"{flag} is for other hosts. Leave it out, or use --launcher ssh -H HOSTFILE."
+                )
+        return None
+    if hosts is None and launcher == "ssh":
+        raise UsageError("--launcher ssh needs hosts. Add -H HOSTFILE, or -H host1:4,host2:4.")
+    try:
+        options = shlex.split(ssh_options or "")
+    except ValueError as error:
+        raise UsageError(f"Cannot split --ssh-options {ssh_options!r}: {error}.") from None
+    if options and not options[0].startswith("-"):
+        raise UsageError(f"--ssh-options takes ssh's flags, like '-i KEY', not {ssh_options!r}.")
+    entries = [HostEntry("localhost")] if hosts is None else read_hosts(hosts)
+    return Cluster(entries, cast(Launcher, launcher), options, python, interface, sync_folder)
+
+
+def _with_own_value(setting: str) -> str:
+    """A bare name passes a value on without showing it on a command line."""
+    return f"{setting}={os.environ[setting]}" if setting in os.environ else setting
 
 
 def _parse_variables(option: str, settings: list[str] | None, separator: str) -> dict[str, str]:
@@ -144,7 +245,10 @@ def _parse_variables(option: str, settings: list[str] | None, separator: str) ->
     return variables
 
 
-def _run_until_interrupted(spec: JobSpec, timeout: float | None) -> None:
+def _run_until_interrupted(spec: JobSpec, timeout: float | None, dry_run: bool) -> None:
+    if dry_run:
+        print(describe_placement(spec))
+        return
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     try:

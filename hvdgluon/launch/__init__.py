@@ -2,7 +2,7 @@
 
 A `JobSpec` is placed (`placement`), each place becomes a process description (`processes`), and
 the `supervisor` runs those until all workers finish or something fails. With a bandwidth, the
-processes run on the hosts of a `lab`.
+processes run on the hosts of a `lab`; with a `Cluster`, on `remote` hosts.
 """
 
 from hvdgluon.launch.attempts import run_job

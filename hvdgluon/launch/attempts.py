@@ -10,6 +10,9 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch.failures import ProcessFailedError
 from hvdgluon.launch.local import start_on_this_machine
 from hvdgluon.launch.output import Output
+from hvdgluon.launch.placement import host_of_each_slot
+from hvdgluon.launch.remote.start import start_on_cluster
+from hvdgluon.launch.remote.sync import copy_working_folder
 from hvdgluon.launch.spec import JobSpec
 from hvdgluon.launch.supervisor import Limits, supervise
 
@@ -32,11 +35,19 @@ def run_job(
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
     lines = Output(output)
     stop = stop or threading.Event()
-    limits = Limits(timeout or math.inf, time.monotonic(), stop, spec.grace_seconds)
+    limits = Limits(timeout or math.inf, time.monotonic(), stop, spec.grace)
+    cluster = spec.cluster
+    if cluster is not None and cluster.sync_folder is not None:
+        hosts = dict.fromkeys(host_of_each_slot(spec, cluster))
+        copy_working_folder(cluster, hosts, cluster.sync_folder, stop)
     for restarts in range(spec.max_restarts + 1):
         attempt = replace(spec, restart_count=restarts)
+        if cluster is None:
+            start = start_on_this_machine(attempt, lines)
+        else:
+            start = start_on_cluster(attempt, cluster, lines, stop)
         try:
-            with start_on_this_machine(attempt, lines) as (children, rendezvous):
+            with start as (children, rendezvous):
                 supervise(children, rendezvous, limits)
             return
         except ProcessFailedError as failure:

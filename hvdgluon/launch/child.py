@@ -2,22 +2,44 @@
 
 import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 from hvdgluon.errors import JobError
-from hvdgluon.launch.keeper import ASK_TO_STOP
+from hvdgluon.launch.keeper import ASK_TO_STOP, GRACE_SECONDS
 from hvdgluon.launch.output import LineSplitter, Output
+from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.processes import ProcessSpec
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _LINES_KEPT = 100
 _LONGEST_LINE_KEPT = 2000
 _PIPE_BYTES = 1 << 16
+_TICK_SECONDS = 0.2
+STOP_SECONDS = GRACE_SECONDS + 3.0
+
+
+class Supervised(Protocol):
+    """A `Child`, or a process on another host that answers like one."""
+
+    slot: Slot
+    status: int | None
+
+    @property
+    def descriptors(self) -> list[int]: ...
+    @property
+    def last_lines(self) -> list[str]: ...
+    def poll(self) -> None: ...
+    def ask_to_stop(self) -> None: ...
+    def stop(self) -> None: ...
+    def close(self, patience_seconds: float) -> None: ...
 
 
 class Child:
@@ -138,3 +160,26 @@ def start_children(processes: Sequence[ProcessSpec], output: Output) -> Iterator
                 f"Could not start {process.slot.name}: {error.strerror}. "
                 "Use fewer processes, or raise this shell's limits (see `ulimit -a`)."
             ) from error
+
+
+def poll_children(children: Sequence[Supervised]) -> list[Supervised]:
+    """Wait a moment for news, and return the children whose exit it brought."""
+    running = [child for child in children if child.status is None]
+    owners = {descriptor: child for child in children for descriptor in child.descriptors}
+    poller = select.poll()
+    for descriptor in owners:
+        poller.register(descriptor, select.POLLIN)
+    for child in dict.fromkeys(owners[fd] for fd, _ in poller.poll(_TICK_SECONDS * 1000)):
+        child.poll()
+    return [child for child in running if child.status is not None]
+
+
+def end_children(children: Sequence[Supervised]) -> None:
+    deadline = time.monotonic() + STOP_SECONDS
+    # The stack closes every child even if the output function raises, or on a second Ctrl-C.
+    with contextlib.ExitStack() as closing:
+        for child in children:
+            closing.callback(lambda c: c.close(max(0.0, deadline - time.monotonic())), child)
+            child.stop()
+        while any(child.descriptors for child in children) and time.monotonic() < deadline:
+            poll_children(children)

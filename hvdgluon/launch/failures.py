@@ -3,27 +3,42 @@
 import re
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvdgluon.errors import JobError
 from hvdgluon.launch.placement import Slot
+
+HOST_LOST = 256  # in place of a status, which no process can exit with
 
 _LINES_SHOWN = 25
 # What Horovod, Gloo and shared memory say in a rank whose peer has gone. ps-lite just waits.
 _LOST_PEER = re.compile(
     r"Horovod has been shut down"
-    r"|JobError: Lost rank"
+    r"|JobError: (Lost rank|The connection to another rank broke)"
     r"|gloo.*(Connection (closed|reset|refused)|Broken pipe|Socket (unexpectedly )?closed)"
 )
+# What a rank says, just before it exits, of another that kept it waiting.
+_ACCUSATIONS = {
+    re.compile(
+        r"The script ended on ranks? (\d+)"
+    ): "ended while other workers were waiting for it",
+    re.compile(r"Timed out: rank \d+ has waited .* for ranks? (\d+)"): "stalled",
+}
+_LINES_OF_AN_ACCUSATION = 5
 
 
 @dataclass(frozen=True)
 class Exit:
-    """How a process ended. A negative `status` is the number of the signal that killed it."""
+    """How a process ended. A negative `status` is the number of the signal that killed it.
+
+    With a `witness`, the status and lines are that process's, and `deed` is what it said of `slot`.
+    """
 
     slot: Slot
     status: int
     last_lines: Sequence[str]
+    witness: Slot | None = None
+    deed: str = ""
 
     @property
     def lost_a_peer(self) -> bool:
@@ -37,20 +52,27 @@ class ProcessFailedError(JobError):
         super().__init__(culprit)
         self.role, self.rank, self.status = culprit.slot.role, culprit.slot.rank, culprit.status
         self.last_lines = list(culprit.last_lines[-_LINES_SHOWN:])
-        self._name = culprit.slot.name
+        self._culprit = culprit
 
     @property
     def summary(self) -> str:
         """Who failed and how, in one line."""
-        return f"{self._name} {_describe_status(self.status)}"
+        slot = self._culprit.slot
+        name = f"{slot.name} on {slot.host.name}" if slot.host.name else slot.name
+        return f"{name} {self._culprit.deed or _describe_status(self.status)}"
 
     def __str__(self) -> str:
         text = f"The job failed: {self.summary}."
+        if witness := self._culprit.witness:
+            return text + quote_lines(f"The last lines of {witness.name}", self.last_lines)
+        if self.status == HOST_LOST:
+            text += " Check that the host is up and reachable."
+            return text + quote_lines("The connection printed", self.last_lines)
         if self.status == 0:
             text += " Every rank must join the job and make the same collective calls."
         elif self.status == -signal.SIGKILL:
             text += " If nobody killed it, the host may have run out of memory."
-        return text + _quote("Its last lines", self.last_lines)
+        return text + quote_lines("Its last lines", self.last_lines)
 
 
 class JobTimeoutError(JobError):
@@ -66,7 +88,7 @@ def timed_out(seconds: float, running: Sequence[Slot], last_lines: Sequence[str]
     names = ", ".join(slot.name for slot in running)
     return JobTimeoutError(
         f"The job timed out after {seconds:g} seconds. Still running: {names}."
-        + _quote(f"The last lines of {running[0].name}", last_lines[-_LINES_SHOWN:])
+        + quote_lines(f"The last lines of {running[0].name}", last_lines[-_LINES_SHOWN:])
     )
 
 
@@ -79,15 +101,27 @@ def own_failure(exits: Sequence[Exit]) -> Exit | None:
     return next((ended for ended in exits if ended.status and not ended.lost_a_peer), None)
 
 
-def find_culprit(exits: Sequence[Exit]) -> Exit:
+def find_culprit(exits: Sequence[Exit], slots: Sequence[Slot]) -> Exit:
     """Of exits in the order seen, at least one of them a failure, the one that caused the rest."""
     left_early = (ended for ended in exits if ended.status == 0)
-    return own_failure(exits) or next(left_early, exits[0])
+    first = own_failure(exits) or next(left_early, exits[0])
+    return _accused_by(first, slots) or first
+
+
+def _accused_by(witness: Exit, slots: Sequence[Slot]) -> Exit | None:
+    workers = {slot.rank: slot for slot in slots if slot.role == "worker"}
+    last_words = "\n".join(witness.last_lines[-_LINES_OF_AN_ACCUSATION:])
+    for pattern, deed in _ACCUSATIONS.items():
+        if (found := pattern.search(last_words)) and (slot := workers.get(int(found[1]))):
+            return replace(witness, slot=slot, witness=witness.slot, deed=deed)
+    return None
 
 
 def _describe_status(status: int) -> str:
     if status == 0:
         return "exited with status 0 while other workers were waiting for it"
+    if status == HOST_LOST:
+        return "was lost, with the connection to that host"
     if status > 0:
         return f"exited with status {status}"
     try:
@@ -96,5 +130,5 @@ def _describe_status(status: int) -> str:
         return f"was killed by signal {-status}"
 
 
-def _quote(title: str, lines: Sequence[str]) -> str:
+def quote_lines(title: str, lines: Sequence[str]) -> str:
     return f" {title}:" + "".join(f"\n    {line}" for line in lines) if lines else ""

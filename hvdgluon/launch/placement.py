@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.spec import JobSpec
 
 Role = Literal["worker", "server", "scheduler"]
@@ -21,6 +23,7 @@ class Host:
 
     address: str = LOOPBACK
     interface: str = "lo"
+    name: str = ""  # as the user listed it, if on a cluster
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,25 @@ def place(spec: JobSpec, cores: Sequence[int], quota: int | None = None) -> list
     if servers:
         slots.append(Slot("scheduler", rank=0, local_rank=0, local_size=1, threads=1))
     return slots
+
+
+def host_of_each_slot(spec: JobSpec, cluster: Cluster) -> list[HostEntry]:
+    """In the order of `place`. Servers go round the hosts, and the scheduler is on the first."""
+    hosts = cluster.host_of_each_worker(spec.workers)
+    hosts += [cluster.hosts[rank % len(cluster.hosts)] for rank in range(spec.server_count)]
+    return [*hosts, cluster.hosts[0]] if spec.server_count else hosts
+
+
+def divide_this_hosts_cores(spec: JobSpec, slots: Sequence[Slot]) -> list[Slot]:
+    """Give cores to `slots`, which are this host's part of a larger job."""
+    counts = Counter(slot.role for slot in slots)
+    part = replace(spec, workers=counts["worker"] or 1, servers=counts["server"] or None)
+    shares = {(share.role, share.rank): share for share in place_on_this_host(part)}
+    own = (shares[slot.role, slot.local_rank] for slot in slots)
+    return [
+        replace(slot, threads=share.threads, cores=share.cores)
+        for slot, share in zip(slots, own, strict=True)
+    ]
 
 
 def assign_hosts(slots: Sequence[Slot], hosts: Sequence[Host]) -> list[Slot]:

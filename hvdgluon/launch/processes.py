@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.rendezvous import Rendezvous
-from hvdgluon.launch.spec import JobSpec
+from hvdgluon.launch.spec import GRACE_VARIABLE, JobSpec
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -78,14 +78,13 @@ def _environment(spec: JobSpec, slot: Slot, rendezvous: Rendezvous) -> dict[str,
     requested = {**spec.env, **by_role}
     assigned = rendezvous.variables(slot)
     assigned["HVDGLUON_RESTART_COUNT"] = str(spec.restart_count)
-    assigned["HVDGLUON_GRACE_SECONDS"] = f"{spec.grace_seconds:g}"
     if slot.role == "worker":
         assigned["HVDGLUON_RANK"] = str(slot.rank)
     for name in sorted(requested.keys() & assigned.keys()):
         raise UsageError(f"The launcher sets {name} for each process itself. Leave it out.")
 
     env = {name: value for name, value in os.environ.items() if _is_inherited(name, spec)}
-    env |= requested | assigned
+    env |= requested | assigned | {GRACE_VARIABLE: f"{spec.grace:g}"}
     env.setdefault("PYTHONUNBUFFERED", "1")  # or a killed process would lose its last lines
     # The maths libraries fall back on OMP_NUM_THREADS, so a user's value must stand alone.
     if not env.get("OMP_NUM_THREADS"):

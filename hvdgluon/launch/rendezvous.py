@@ -31,10 +31,18 @@ class Rendezvous:
 
 def open_rendezvous(spec: JobSpec, address: str) -> Rendezvous:
     """It lives in the network namespace of the calling thread, whichever thread uses it later."""
-    if spec.backend == "horovod":
-        return _GlooRendezvous(spec, address)
-    if spec.backend == "kvstore":
-        return _SchedulerRendezvous(spec, address)
+    try:
+        if spec.backend == "horovod":
+            return _GlooRendezvous(spec, address)
+        if spec.backend == "kvstore":
+            return _SchedulerRendezvous(spec, address)
+    except OSError as error:
+        if spec.port is None:
+            raise
+        raise UsageError(
+            f"Cannot listen on port {spec.port} of {address}: {error.strerror}. "
+            "Choose another --port, or leave it out to get a free one."
+        ) from None
     return Rendezvous()
 
 
@@ -74,7 +82,7 @@ class _GlooRendezvous(Rendezvous):
 
         self._joined = joined
         self._size = spec.workers
-        self._server = Server((address, 0), Handler, verbose=False)
+        self._server = Server((address, spec.port or 0), Handler, verbose=False)
         self._thread = threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True)
         self._thread.start()
 
@@ -120,7 +128,11 @@ class _SchedulerRendezvous(Rendezvous):
         # Bound but not listening: no other job is given the port, yet the scheduler can bind it.
         self._reservation = socket.socket()
         self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self._reservation.bind((address, 0))
+        try:
+            self._reservation.bind((address, spec.port or 0))
+        except OSError:
+            self._reservation.close()
+            raise
         self._address, self._port = self._reservation.getsockname()
         # Opened now, because the file keeps showing the namespace in which it was opened.
         self._tcp_table = open("/proc/thread-self/net/tcp", "rb", buffering=0)  # noqa: SIM115

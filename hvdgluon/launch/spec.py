@@ -3,13 +3,18 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.cluster import Cluster
 from hvdgluon.units import format_bandwidth
 
 Backend = Literal["horovod", "kvstore", "local"]
+
+GRACE_VARIABLE = "HVDGLUON_GRACE_SECONDS"
+_DEFAULT_GRACE_SECONDS = 30.0
 
 # Bits a second. On slower links the engines time out while they connect.
 _SLOWEST_LINK, _FASTEST_LINK = 1e5, 1e12
@@ -28,6 +33,8 @@ class JobSpec:
 
     A failed job starts again up to `max_restarts` times, which the launcher counts in
     `restart_count`. Workers that are asked to stop have `grace_seconds` to save.
+
+    `cluster` runs the job on other hosts. `port` is the rendezvous's; by default, any free one.
     """
 
     command: Sequence[str]
@@ -43,7 +50,9 @@ class JobSpec:
     lab_hosts: Sequence[int] | None = None
     max_restarts: int = 0
     restart_count: int = 0
-    grace_seconds: float = 30.0
+    grace_seconds: float | None = None
+    cluster: Cluster | None = None
+    port: int | None = None
 
     def __post_init__(self) -> None:
         _check_command(self.command)
@@ -66,17 +75,27 @@ class JobSpec:
         for variables in (self.env, self.worker_env, self.server_env):
             _check_variables(variables)
         _check_count("restarts", self.max_restarts, least=0)
-        if (
-            not isinstance(self.grace_seconds, int | float)
-            or not 0 <= self.grace_seconds < math.inf
-        ):
-            raise UsageError(
-                f"The grace period must be a number of seconds, 0 or more, not {self.grace_seconds!r}."
-            )
+        _check_grace(self._requested_grace)
         if self.bandwidth is not None:
             _check_bandwidth(self.bandwidth)
         if self.lab_hosts is not None:
             _check_lab_hosts(self.lab_hosts, self.workers)
+        if self.port is not None and self.port not in range(1, 1 << 16):
+            raise UsageError(f"The port must be from 1 to 65535, not {self.port!r}.")
+        if self.cluster is not None and self.in_lab:
+            raise UsageError("The network lab runs on this machine. Leave out --bandwidth or -H.")
+
+    @property
+    def grace(self) -> float:
+        """`grace_seconds`, or else what the workers' environment asks for, or else the default."""
+        return float(self._requested_grace)
+
+    @property
+    def _requested_grace(self) -> float | str:
+        if self.grace_seconds is not None:
+            return self.grace_seconds
+        env = {**os.environ, **self.env, **self.worker_env}
+        return env.get(GRACE_VARIABLE) or _DEFAULT_GRACE_SECONDS
 
     @property
     def in_lab(self) -> bool:
@@ -103,6 +122,16 @@ def _check_count(name: str, count: int, least: int = 1) -> None:
         raise UsageError(
             f"The number of {name} must be a whole number, {least} or more, not {count!r}."
         )
+
+
+def _check_grace(seconds: float | str) -> None:
+    with suppress(TypeError, ValueError):
+        if 0 <= float(seconds) < math.inf:
+            return
+    raise UsageError(
+        f"The grace period (--grace, or {GRACE_VARIABLE}) must be 0 or more seconds, "
+        f"not {seconds!r}."
+    )
 
 
 def _check_bandwidth(bandwidth: float) -> None:

@@ -1,7 +1,5 @@
 """Running described processes as one job: all workers finish, or everything ends."""
 
-import contextlib
-import select
 import signal
 import threading
 import time
@@ -9,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NoReturn
 
-from hvdgluon.launch.child import Child
+from hvdgluon.launch.child import Supervised, end_children, poll_children
 from hvdgluon.launch.failures import (
     Exit,
     JobStoppedError,
@@ -18,18 +16,15 @@ from hvdgluon.launch.failures import (
     own_failure,
     timed_out,
 )
-from hvdgluon.launch.keeper import GRACE_SECONDS
 from hvdgluon.launch.rendezvous import Rendezvous
 
-_TICK_SECONDS = 0.2
 # After a rank dies of a lost peer, how long that peer may take to finish its own exit.
 _CULPRIT_SECONDS = 5.0
-_STOP_SECONDS = GRACE_SECONDS + 3.0
 # A worker with a trainer ends itself when its grace is over, and says why.
 _LAST_WORDS_SECONDS = 1.0
 _OBEYED_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
-StartedJob = tuple[Iterable[Child], Rendezvous]
+StartedJob = tuple[Iterable[Supervised], Rendezvous]
 
 
 @dataclass(frozen=True)
@@ -42,7 +37,7 @@ class Limits:
     grace_seconds: float
 
 
-def supervise(children: Iterable[Child], rendezvous: Rendezvous, limits: Limits) -> None:
+def supervise(children: Iterable[Supervised], rendezvous: Rendezvous, limits: Limits) -> None:
     """Return once every worker has exited with 0. However this ends, no process is left."""
     job = _RunningJob(rendezvous)
     try:
@@ -56,19 +51,19 @@ def supervise(children: Iterable[Child], rendezvous: Rendezvous, limits: Limits)
 class _RunningJob:
     def __init__(self, rendezvous: Rendezvous) -> None:
         self._rendezvous = rendezvous
-        self._children: list[Child] = []
+        self._children: list[Supervised] = []
         self._exits: list[Exit] = []  # in the order seen
         self._abandoned_since: float | None = None
 
     @property
-    def _running(self) -> list[Child]:
+    def _running(self) -> list[Supervised]:
         return [child for child in self._children if child.status is None]
 
     @property
-    def _workers(self) -> list[Child]:
+    def _workers(self) -> list[Supervised]:
         return [child for child in self._running if child.slot.role == "worker"]
 
-    def add(self, child: Child) -> None:
+    def add(self, child: Supervised) -> None:
         self._children.append(child)
 
     def watch(self, limits: Limits) -> None:
@@ -89,14 +84,7 @@ class _RunningJob:
                 raise timed_out(limits.timeout, slots, running[0].last_lines)
 
     def end(self) -> None:
-        deadline = time.monotonic() + _STOP_SECONDS
-        # The stack closes every child even if the output function raises, or on a second Ctrl-C.
-        with contextlib.ExitStack() as closing:
-            for child in self._children:
-                closing.callback(lambda c: c.close(max(0.0, deadline - time.monotonic())), child)
-                child.stop()
-            while any(c.descriptors for c in self._children) and time.monotonic() < deadline:
-                self._poll()
+        end_children(self._children)
 
     def _stop_gracefully(self, grace_seconds: float) -> NoReturn:
         for worker in self._workers:  # the servers hold state that the workers want to save
@@ -117,21 +105,18 @@ class _RunningJob:
             self._poll()
 
     def _poll(self) -> None:
-        owners = {fd: child for child in self._children for fd in child.descriptors}
-        poller = select.poll()
-        for descriptor in owners:
-            poller.register(descriptor, select.POLLIN)
-        for child in dict.fromkeys(owners[fd] for fd, _ in poller.poll(_TICK_SECONDS * 1000)):
-            was_running = child.status is None
-            child.poll()
-            if was_running and child.status is not None:
+        poll_children(self._children)
+        # Not only this poll's exits: on another host, some may come before supervision starts.
+        noted = {ended.slot for ended in self._exits}
+        for child in self._children:
+            if child.status is not None and child.slot not in noted:
                 self._exits.append(Exit(child.slot, child.status, child.last_lines))
 
     def _await_culprit(self) -> Exit:
         deadline = time.monotonic() + _CULPRIT_SECONDS
         while not own_failure(self._exits) and self._running and time.monotonic() < deadline:
             self._poll()
-        return find_culprit(self._exits)
+        return find_culprit(self._exits, [child.slot for child in self._children])
 
     def _find_deserter(self) -> Exit | None:
         """A process that exited with 0 although the others cannot finish without it."""

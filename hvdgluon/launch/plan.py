@@ -1,0 +1,26 @@
+"""What `--dry-run` prints."""
+
+import os
+import shlex
+
+from hvdgluon.launch.placement import host_of_each_slot, place
+from hvdgluon.launch.spec import JobSpec
+
+
+def describe_placement(spec: JobSpec) -> str:
+    """Each host with its processes. No host is contacted."""
+    slots = place(spec, cores=[])
+    if spec.cluster is not None:
+        hosts = [str(host) for host in host_of_each_slot(spec, spec.cluster)]
+    elif spec.in_lab:
+        hosts = ["network lab"] * len(slots)
+    else:
+        hosts = ["this host"] * len(slots)
+    names: dict[str, list[str]] = {}
+    for host, slot in zip(hosts, slots, strict=True):
+        names.setdefault(host, []).append(slot.name)
+    width = max(map(len, names))
+    lines = [f"{host:{width}}  {', '.join(on_host)}" for host, on_host in names.items()]
+    launcher = spec.cluster.launcher if spec.cluster else "local"
+    command = shlex.join(map(os.fspath, spec.command))
+    return "\n".join([*lines, f"Each worker runs ({spec.backend}, {launcher}): {command}"])

@@ -1,0 +1,156 @@
+"""Starting a job on a cluster: find each host's address, open the rendezvous, start the slots."""
+
+import os
+import select
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, replace
+
+from hvdgluon.errors import UsageError
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.failures import JobStoppedError
+from hvdgluon.launch.hostfile import HostEntry
+from hvdgluon.launch.output import Output
+from hvdgluon.launch.placement import Host, Slot, assign_hosts, host_of_each_slot, place
+from hvdgluon.launch.remote.addresses import is_loopback, resolve
+from hvdgluon.launch.remote.link import Link, RemoteChild
+from hvdgluon.launch.remote.messages import Message
+from hvdgluon.launch.rendezvous import Rendezvous
+from hvdgluon.launch.spec import JobSpec
+from hvdgluon.launch.supervisor import StartedJob
+
+_REPLY_SECONDS = 60.0
+# Two mpiruns that start at once race to make their shared temporary folder.
+_MPIRUN_GAP_SECONDS = 0.1
+# Settings of the job. Other variables describe the launcher's machine, and stay there.
+_FORWARDED = (
+    "DMLC_LOG_",
+    "HOROVOD_",
+    "HVDGLUON_",
+    "LD_LIBRARY_PATH",
+    "MKL_NUM_THREADS",
+    "MXNET_",
+    "NCCL_",
+    "OMP_",
+    "OPENBLAS_NUM_THREADS",
+    "PS_",
+    "PYTHONPATH",
+)
+
+
+@contextmanager
+def start_on_cluster(
+    spec: JobSpec, cluster: Cluster, lines: Output, stop: threading.Event
+) -> Iterator[StartedJob]:
+    entries = host_of_each_slot(spec, cluster)
+    with ExitStack() as opened:
+        links: list[Link] = []
+        for entry in sorted(set(entries), key=cluster.hosts.index):
+            if links and cluster.launcher == "mpi":
+                time.sleep(_MPIRUN_GAP_SECONDS)
+            links.append(opened.enter_context(closing(Link(cluster, entry, lines))))
+        for link in links:  # on the way out, all hosts start to end before we wait for any
+            opened.callback(link.end)
+
+        hosts = _locate(cluster, links, stop)
+        slots = assign_hosts(place(spec, cores=[]), [hosts[entry] for entry in entries])
+        job = asdict(replace(spec, cluster=None, command=[os.fspath(w) for w in spec.command]))
+        first = links[0]
+        first.send("meet", spec=job, address=hosts[first.host].address, slots=_fields(slots))
+        [meeting] = _await_replies([first], stop)
+
+        inherited = {name: value for name, value in os.environ.items() if _is_forwarded(name)}
+        for link in links:
+            own = [slot for slot in slots if slot.host == hosts[link.host]]
+            link.children = {slot.name: RemoteChild(slot, link) for slot in own}
+            link.send(
+                "start",
+                spec=job,
+                slots=_fields(own),
+                variables={slot.name: meeting["variables"][slot.name] for slot in own},
+                inherited=inherited,
+                columns=lines.progress_columns,
+            )
+        _await_replies(links, stop)
+        children = {name: child for link in links for name, child in link.children.items()}
+        rendezvous = _RendezvousOnFirstHost(first, meeting["patience"])
+        yield [children[slot.name] for slot in slots], rendezvous
+
+
+class _RendezvousOnFirstHost(Rendezvous):
+    def __init__(self, link: Link, patience_seconds: float) -> None:
+        self.patience_seconds = patience_seconds
+        self._link = link
+        self._told = 0
+
+    def abandoned_by(self, finished: Sequence[Slot], running: Sequence[Slot]) -> Slot | None:
+        if len(finished) > self._told:
+            self._told = len(finished)
+            self._link.send("finished", slots=[slot.name for slot in finished])
+        return next((slot for slot in finished if slot.name == self._link.deserter), None)
+
+
+def _locate(cluster: Cluster, links: list[Link], stop: threading.Event) -> dict[HostEntry, Host]:
+    for link in links:
+        link.send(
+            "locate",
+            folder=cluster.sync_folder or os.getcwd(),
+            name=link.host.name,
+            # Under ssh the name may be an alias, and the connection itself shows the address.
+            reached_at=resolve(link.host.name) if cluster.launcher == "mpi" else None,
+            interface=cluster.interface,
+            alone=len(links) == 1,  # such a job stays on loopback
+        )
+    hosts = {
+        link.host: replace(Host(**reply["host"] or {}), name=str(link.host))
+        for link, reply in zip(links, _await_replies(links, stop), strict=True)
+    }
+    if len(hosts) > 1:
+        _check_addresses(list(hosts.values()))
+    return hosts
+
+
+def _check_addresses(hosts: list[Host]) -> None:
+    owners: dict[str, Host] = {}
+    for host in hosts:
+        if is_loopback(host.address):
+            raise UsageError(
+                f"The host {host.name} resolves to a loopback address, at which the other hosts "
+                "cannot reach it. List it by its network address, correct its line in /etc/hosts, "
+                "or name the hosts' network with --interface, such as --interface eth0."
+            )
+        if (owner := owners.setdefault(host.address, host)) is not host:
+            raise UsageError(
+                f"The hosts {owner.name} and {host.name} both have the address {host.address}. "
+                "List a host once, with slots=N, or choose another network with --interface."
+            )
+
+
+def _await_replies(links: Sequence[Link], stop: threading.Event) -> list[Message]:
+    replies: dict[Link, Message] = {}
+    deadline = time.monotonic() + _REPLY_SECONDS
+    while waiting := [link for link in links if link not in replies]:
+        if stop.is_set():
+            raise JobStoppedError("Stopped by SIGTERM before the job had started.")
+        if time.monotonic() > deadline:
+            raise waiting[0].no_answer()
+        poller = select.poll()
+        for link in waiting:
+            for descriptor in link.descriptors:
+                poller.register(descriptor, select.POLLIN)
+        poller.poll(200)
+        for link in waiting:
+            link.poll()
+            if reply := link.take_reply():
+                replies[link] = reply
+    return [replies[link] for link in links]
+
+
+def _fields(slots: Sequence[Slot]) -> list[Message]:
+    return [asdict(slot) for slot in slots]
+
+
+def _is_forwarded(name: str) -> bool:
+    return name.startswith(_FORWARDED) and name != "HVDGLUON_HOST"  # which tells hosts apart

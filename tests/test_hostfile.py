@@ -1,0 +1,88 @@
+"""Hostfiles as people save them, and the placement that follows from them."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvdgluon.errors import UsageError
+from hvdgluon.launch import JobSpec
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.hostfile import HostEntry, parse_hostfile, read_hosts
+from hvdgluon.launch.plan import describe_placement
+
+ENTRIES = st.lists(
+    st.builds(
+        HostEntry,
+        st.sampled_from(["gpu1", "GPU-2.example", "10.0.0.7", "node_3", "localhost"]),
+        st.sampled_from([None, "ann", "a.b-c", "ann@corp"]),
+        st.none() | st.integers(1, 65535),
+        st.none() | st.integers(1, 512),
+    ),
+    min_size=1,
+    unique_by=lambda entry: entry.name,
+)
+SPACE = st.sampled_from(["", " ", "\t", " \t ", "\xa0"])
+COMMENT = st.sampled_from(["", "#", "# büro slots=9", "#old:22 # twice"])
+
+
+@given(ENTRIES, st.data())
+def test_the_way_a_file_was_saved_does_not_matter(entries, data):
+    def any_of(*choices):
+        return data.draw(st.sampled_from(choices))
+
+    lines = []
+    for entry in entries:
+        text = f"{entry.user}@{entry}" if entry.user else str(entry)
+        if entry.slots:
+            text += any_of(" ", "\t") + any_of("slots=", "slots = ", "SLOTS=") + str(entry.slots)
+            text += any_of("", " max_slots=999")
+        lines += [data.draw(SPACE) + data.draw(COMMENT)] * any_of(0, 1)
+        lines.append(data.draw(SPACE) + text + data.draw(SPACE) + data.draw(COMMENT))
+    text = any_of("\n", "\r\n", "\r").join(lines + [""] * any_of(0, 1, 2))
+    assert parse_hostfile(text.encode(any_of("utf-8", "utf-8-sig", "utf-16")), "hosts") == entries
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *["a slots=0", "a slots=x", "a slots=2 slots=3", "a b", "a 4", "a,b", "a:0", "a:70000"],
+        *["a:ssh", "-v", "@a", "fe80::1", "slots=4", "a;b"],
+    ],
+)
+def test_a_bad_line_is_named_by_number(line):
+    with pytest.raises(UsageError, match=r"^hosts, line 3: "):
+        parse_hostfile(f"# mine\r\ngood\r\n{line}\r\n".encode(), "hosts")
+
+
+def test_a_colon_is_a_port_in_a_file_and_slots_in_a_list(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert read_hosts("a:4,me@b") == [HostEntry("a", slots=4), HostEntry("b", "me")]
+    (tmp_path / "a:4").write_text("a:4")
+    assert read_hosts("a:4") == [HostEntry("a", port=4)]
+    (tmp_path / "empty").write_text("# none\n")
+    for argument, words in [("typo", "No such file"), ("empty", "no hosts"), ("a:0", "SLOTS")]:
+        with pytest.raises(UsageError, match=words):
+            read_hosts(argument)
+
+
+@pytest.mark.parametrize(
+    ("lines", "workers", "hosts"),
+    [
+        ("b slots=2,a slots=2", 3, "bba"),
+        ("b,a,c", 5, "bbaac"),
+        ("a,b slots=3,c", 4, "abbb"),
+        ("a,a,a,b,b", 5, "aaabb"),
+    ],
+)
+def test_ranks_follow_the_files_order(lines, workers, hosts):
+    cluster = Cluster(parse_hostfile(lines.replace(",", "\n").encode(), "hosts"))
+    assert "".join(map(str, cluster.host_of_each_worker(workers))) == hosts
+
+
+def test_servers_go_round_the_hosts():
+    spec = JobSpec(["echo", "a b"], 3, "kvstore", 3, cluster=Cluster(read_hosts("b:2,a:2")))
+    assert describe_placement(spec).splitlines() == [
+        "b  worker 0, worker 1, server 0, server 2, scheduler",
+        "a  worker 2, server 1",
+        "Each worker runs (kvstore, ssh): echo 'a b'",
+    ]
