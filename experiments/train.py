@@ -9,6 +9,7 @@ import argparse
 import math
 import os
 import sys
+from typing import Any
 
 import mxnet as mx
 import numpy as np
@@ -19,6 +20,8 @@ import hvdgluon as hg
 from hvdgluon.data.datasets import load_data
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.models import build_model
+
+SETTINGS_OF_A_RUN = ("model", "data", "epochs", "batch_size", "accumulate", "optimizer", "seed")
 
 
 def train(args: argparse.Namespace) -> None:
@@ -50,24 +53,61 @@ def train(args: argparse.Namespace) -> None:
     )
     loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
 
-    with progress_bar(args.epochs * len(loader), hidden=job.rank != 0) as bar:
-        for epoch in range(args.epochs):
+    settings = {name: getattr(args, name) for name in SETTINGS_OF_A_RUN} | {"lr": rate}
+    batches = args.epochs * len(loader)
+    steps = resume(args.checkpoint, net, trainer, loader, settings) if args.checkpoint else 0
+
+    def save() -> None:
+        if args.checkpoint:
+            hg.save_checkpoint(args.checkpoint, net, trainer, loader, settings | {"steps": steps})
+
+    with progress_bar(steps, batches, hidden=job.rank != 0) as bar:
+        for epoch in range(loader.epoch, args.epochs):
             bar.set_description(f"epoch {epoch + 1}/{args.epochs}", refresh=False)
             for x, y in loader:
                 with autograd.record():
                     loss = loss_function(net(x.as_in_context(job.ctx)), y.as_in_context(job.ctx))
                 loss.backward()
                 trainer.step(len(x))
+                steps += 1
                 bar.set_postfix_str(f"loss {loss.asnumpy().mean():.3f}", refresh=False)
                 bar.update()
+                if trainer.should_stop or steps % args.save_every == 0:
+                    save()
+                if trainer.should_stop:
+                    say(f"stopped by SIGTERM after batch {steps}")
+                    return
             trainer.flush()
+            save()
 
+    hg.average_batch_norm(net)
     metric = mx.metric.Accuracy()
     for x, y in hg.DataLoader(data.test, global_batch_size=args.batch_size):
         metric.update([y], [net(x.as_in_context(job.ctx))])
-    accuracy = hg.reduce_metric(metric).get()[1]
-    if job.rank == 0:
-        print(f"held-out accuracy: {accuracy:.4f}")
+    say(f"held-out accuracy: {hg.reduce_metric(metric).get()[1]:.4f}")
+
+
+def resume(folder: str, net: gluon.Block, trainer: hg.Trainer, loader: Any, settings: dict) -> int:
+    """Returns the number of batches that are done."""
+    try:
+        saved = hg.load_checkpoint(folder, net, trainer, loader)
+    except FileNotFoundError:
+        return 0
+    if not isinstance(saved, dict) or not saved.keys() >= {"steps", *settings}:
+        sys.exit(f"error: Another program saved {folder}. Choose another --checkpoint.")
+    for name, value in settings.items():
+        if saved[name] != value:  # the saved schedule would silently win
+            sys.exit(
+                f"error: {folder} holds a run whose --{name.replace('_', '-')} was "
+                f"{saved[name]}, not {value}. Repeat that, or choose another --checkpoint."
+            )
+    say(f"resumed after batch {saved['steps']}")
+    return saved["steps"]
+
+
+def say(text: str) -> None:
+    if hg.init().rank == 0:
+        print(text)
 
 
 class LogBar(tqdm):
@@ -78,11 +118,12 @@ class LogBar(tqdm):
             print(self, file=sys.stderr, flush=True)
 
 
-def progress_bar(total: int, hidden: bool) -> tqdm:
+def progress_bar(done: int, total: int, hidden: bool) -> tqdm:
+    options: dict[str, Any] = {"initial": done, "total": total, "disable": hidden, "unit": "batch"}
     # Under hvdgluon's launcher stderr is a pipe, and HVDGLUON_TTY says where it leads.
     if sys.stderr.isatty() or os.environ.get("HVDGLUON_TTY") == "1":
-        return tqdm(total=total, disable=hidden, unit="batch")
-    return LogBar(total=total, disable=hidden, unit="batch", mininterval=10, maxinterval=60)
+        return tqdm(**options)
+    return LogBar(**options, mininterval=10, maxinterval=60)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -108,8 +149,10 @@ def parse_arguments() -> argparse.Namespace:
     add("--compression", help="fp16, powersgd or 2bit (default: none)")
     add("--lr", type=float, help="where cosine decay starts (default: 0.002; sgd and nag: 0.05)")
     add("--seed", type=int, default=0, help="fixes the weights and the shuffle (default: 0)")
+    add("--checkpoint", metavar="DIR", help="save here, and resume from here")
+    add("--save-every", type=int, default=500, help="batches between saves (default: 500)")
     args = parser.parse_args()
-    for name in ("epochs", "batch_size", "accumulate", "lr"):
+    for name in ("epochs", "batch_size", "accumulate", "lr", "save_every"):
         value = getattr(args, name)
         if value is not None and not 0 < value < math.inf:
             sys.exit(f"error: --{name.replace('_', '-')} must be positive, not {value}.")
@@ -124,5 +167,5 @@ def parse_arguments() -> argparse.Namespace:
 if __name__ == "__main__":
     try:
         train(parse_arguments())
-    except HvdgluonError as error:
+    except (HvdgluonError, OSError) as error:
         sys.exit(f"error: {error}")
