@@ -9,6 +9,7 @@ import typer
 
 from hvdgluon.cli.bench import bench
 from hvdgluon.cli.compare import compare
+from hvdgluon.cli.doctor import doctor
 from hvdgluon.cli.run import COMMAND_TAKES_THE_REST, launch, run
 from hvdgluon.cli.setup import setup
 from hvdgluon.errors import HvdgluonError, UsageError
@@ -28,6 +29,7 @@ app = _new_app()
 app.command(context_settings=COMMAND_TAKES_THE_REST)(run)
 app.command()(compare)
 app.command()(bench)
+app.command()(doctor)
 app.command()(setup)
 
 
