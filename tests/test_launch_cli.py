@@ -13,6 +13,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hvdgluon.launch.keeper import GRACE_SECONDS
+from hvdgluon.launch.remote.messages import SILENCE_SECONDS
+
 pytestmark = pytest.mark.timeout(60)
 
 HVDGLUON = [sys.executable, "-m", "hvdgluon"]
@@ -41,6 +44,22 @@ def test_arguments_and_streams_reach_their_place_unchanged():
     result = execute(*HVDGLUON, "run", "-n", "1", "--env", "A=b=c", "python", "-c", code, *words)
     assert result.returncode == 0
     assert (result.stdout, result.stderr) == (f"[worker 0] {words}\n", "[worker 0] b=c\n")
+
+
+def test_localhost_needs_no_ssh_and_a_clone_does_not_hide_the_agent(tmp_path, monkeypatch):
+    (tmp_path / "hvdgluon.py").write_text("raise ImportError('not the installed package')")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
+    result = execute("hvdgluon", "run", "-n", "2", "-H", "localhost:2", "/bin/echo", "here")
+    assert result.returncode == 0, result.stderr
+    assert sorted(result.stdout.splitlines()) == ["[worker 0] here", "[worker 1] here"]
+
+
+def test_an_agent_leaves_when_its_launcher_falls_silent():
+    assert SILENCE_SECONDS + GRACE_SECONDS < 10
+    code = "from hvdgluon.launch.remote import agent; agent.SILENCE_SECONDS = 0.1; agent.main()"
+    with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE) as agent:
+        assert agent.wait(30) == 0
 
 
 def test_launch_py_takes_mxnets_flags():

@@ -1,4 +1,4 @@
-"""The launcher's stand-in on one host: python -m hvdgluon.launch.remote.agent
+"""The launcher's stand-in on one host.
 
 It obeys messages on its standard input. When that closes or falls silent, or the agent is killed,
 the host's processes end. The first host's agent also holds the job's rendezvous, so the hosts
@@ -162,7 +162,3 @@ class _Agent:
         if deserter != self._deserter:
             self._deserter = deserter
             _send("deserter", slot=deserter and deserter.name)
-
-
-if __name__ == "__main__":
-    main()

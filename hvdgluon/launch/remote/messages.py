@@ -8,8 +8,9 @@ from hvdgluon.launch.placement import Host, Slot
 Message = dict[str, Any]
 
 HEARTBEAT_SECONDS = 1.0
-# A launcher whose machine has lost power closes no connection.
-SILENCE_SECONDS = 30.0
+# A launcher whose machine has lost power closes no connection. With the keepers' grace, the job
+# still ends within 10 seconds. ssh gives up on a silent host sooner than this.
+SILENCE_SECONDS = 7.0
 
 # Login scripts print to the same stream. The number changes whenever the messages do.
 _MARK = b"hvdgluon-agent-1 "

@@ -19,11 +19,20 @@ _SSH_DEFAULTS = (
     "-T",
 )
 _LOWEST_LIKELY_PORT = 22
+# Not `python -m`, which searches the login's folder first: a clone at ~/hvdgluon would hide the
+# installed package.
+_RUN_AGENT = (
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "from hvdgluon.launch.remote.agent import main; main()"
+)
 
 
 def agent_command(cluster: Cluster, host: HostEntry) -> tuple[list[str], dict[str, str]]:
     """The local command that runs an agent on `host`, and its environment."""
-    agent = [_python(cluster), "-m", "hvdgluon.launch.remote.agent"]
+    agent = [_python(cluster), "-c", _RUN_AGENT]
+    if _needs_no_login(cluster, host):
+        # The agent would take the user's own login for the launcher's connection.
+        return agent, {key: value for key, value in os.environ.items() if key != "SSH_CONNECTION"}
     if cluster.launcher == "ssh":
         command = [_find("ssh"), *_ssh_options(cluster, host), host.name]
         return [*command, f"exec {shlex.join(agent)}"], dict(os.environ)
@@ -58,6 +67,12 @@ def cure_for_no_agent(cluster: Cluster, host: HostEntry) -> str:
             f"For a number of workers, write: {host.name} slots={host.port}"
         )
     return cure
+
+
+def _needs_no_login(cluster: Cluster, host: HostEntry) -> bool:
+    """Horovod's users write `-H localhost:4` on machines that run no sshd."""
+    plain = not (_login_options(cluster, host) or cluster.python or cluster.sync_folder)
+    return plain and cluster.launcher == "ssh" and host.name.lower() in ("localhost", "127.0.0.1")
 
 
 def _python(cluster: Cluster) -> str:
