@@ -2,10 +2,14 @@ import os
 import re
 import subprocess
 import sys
+from importlib.metadata import version
+from types import SimpleNamespace
+
+from hvdgluon.doctor import libraries
 
 
 def doctor(**variables):
-    command = [sys.executable, "-m", "hvdgluon", "doctor"]
+    command = [os.path.join(os.path.dirname(sys.executable), "hvdgluon"), "doctor"]
     env = os.environ | variables
     done = subprocess.run(command, capture_output=True, text=True, timeout=280, env=env)
     rows = re.findall(r"^(ok|note|FAILED) +(.{14})(.*(?:\n .*)*)", done.stdout, re.MULTILINE)
@@ -27,10 +31,19 @@ def test_both_engines_run_and_missing_extras_are_only_notes(tmp_path):
     assert "openssh-client" in found["ssh"][1]
 
 
-def test_a_broken_mxnet_fails_with_its_cause_and_cure(tmp_path):
+def test_a_broken_mxnet_fails_with_its_cause_and_cure(tmp_path, monkeypatch):
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home" / "hvdgluon.py").write_text("raise ImportError('not the installed one')")
+    monkeypatch.chdir(tmp_path / "home")
     done, found = doctor(PYTHONPATH=break_import(tmp_path, "mxnet"))
     assert done.returncode == 1
     assert found["MXNet"][0] == found["kvstore job"][0] == "FAILED"
     assert "libabsent.so" in found["MXNet"][1]
     assert "hvdgluon setup" in found["MXNet"][1]
     assert "Traceback" not in done.stdout + done.stderr
+
+
+def test_gluoncvs_version_is_the_installed_one(monkeypatch, capsys):
+    monkeypatch.setattr(libraries, "import_module", lambda _: SimpleNamespace(__version__="0.11.0"))
+    libraries.main()
+    assert f'["GluonCV", true, "{version("gluoncv")}"]' in capsys.readouterr().out

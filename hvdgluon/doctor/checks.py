@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.fused.build import load_kernel
@@ -67,7 +68,7 @@ def examine() -> Iterator[Finding]:
 def _libraries() -> Iterator[Finding]:
     # With a role set, importing MXNet would start a kvstore server and never return.
     env = {name: value for name, value in os.environ.items() if name != "DMLC_ROLE"}
-    command = [sys.executable, "-m", "hvdgluon.doctor.libraries"]
+    command = _command("libraries.py")
     try:
         done = subprocess.run(command, env=env, capture_output=True, timeout=_PATIENCE_SECONDS)
         output, ending = done.stdout, f"the importing process died with status {done.returncode}"
@@ -78,6 +79,11 @@ def _libraries() -> Iterator[Finding]:
     for name, cure in _LIBRARY_CURES.items():
         works, detail = answers.get(name, (False, ending))
         yield Finding(name, works, detail, cure, essential=name not in _OPTIONAL_LIBRARIES)
+
+
+def _command(program: str) -> list[str]:
+    """By path: under `python -m`, a clone of hvdgluon in the working folder would be imported."""
+    return [sys.executable, str(Path(__file__).with_name(program))]
 
 
 def _attempt(
@@ -116,7 +122,7 @@ def _program(name: str, version_flag: str, needed_by: str, package: str) -> Find
 
 
 def _job(engine: Backend) -> Finding:
-    spec = JobSpec([sys.executable, "-m", "hvdgluon.doctor.trial"], workers=2, backend=engine)
+    spec = JobSpec(_command("trial.py"), workers=2, backend=engine)
     run = partial(run_job, spec, output=lambda line: None, timeout=_PATIENCE_SECONDS)
     success = "two ranks took the right step"
     return _attempt(f"{engine} job", run, success, _ENGINE_CURES[engine], essential=True)

@@ -19,6 +19,11 @@ def _horovod() -> str:
     return f"{metadata.version('horovod')}, built for MXNet with {built}"
 
 
+def _gluoncv() -> str:
+    import_module("gluoncv")
+    return metadata.version("gluoncv")  # release 0.10.5 calls itself 0.11.0
+
+
 def _version_of(module: str) -> Callable[[], str]:
     return lambda: import_module(module).__version__
 
@@ -29,7 +34,7 @@ def main() -> None:
         "MXNet": _mxnet,
         "Horovod": _horovod,
         "OpenCV": _version_of("cv2"),
-        "GluonCV": _version_of("gluoncv"),
+        "GluonCV": _gluoncv,
     }
     for name, probe in probes.items():
         try:
