@@ -33,7 +33,7 @@ share = inputs[:2] if job.rank == 0 else inputs[2:]
 report = {"place": [job.backend, job.rank, job.local_rank, job.local_size]}
 report["reference"], _ = train(lambda *a: mx.gluon.Trainer(*a, kvstore=None), inputs)
 report["weights"], trainer = train(lambda *a: hg.Trainer(*a, shared_memory=False), share)
-report["path"] = trainer.stats.path
+report["path"] = trainer.stats["path"]
 try:
     train(lambda *a: hg.Trainer(*a, update_on_kvstore=True), share)
 except ValueError as error:
@@ -102,7 +102,7 @@ def test_each_worker_knows_its_place(tracked):
 
 def test_stock_servers_give_the_references_weights(tracked):
     first, second = tracked[0]
-    assert first["path"] == "kvstore"
+    assert first["path"] in ("kvstore", "kvstore+fused")  # which needs a compiler
     assert first["weights"] == second["weights"]
     np.testing.assert_allclose(first["weights"], first["reference"], atol=1e-5)
     assert np.abs(np.array(first["weights"]) - 1).max() > 0.1
