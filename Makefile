@@ -32,9 +32,10 @@ constraints:
 .venv/pyvenv.cfg:
 	$(UV) venv --python '$(PYTHON)' .venv
 
+# In the default editable mode, a folder named hvdgluon in the working folder hides the package.
 .venv/.packages: .venv/pyvenv.cfg pyproject.toml constraints.txt
 	$(UV) pip install --compile-bytecode --python .venv --constraint constraints.txt $(WITHOUT_DESKTOP_OPENCV) \
-		--editable '.[dev]' opencv-python-headless
+		--config-settings-package hvdgluon:editable_mode=compat --editable '.[dev]' opencv-python-headless
 	@touch $@
 
 .venv/.ready: .venv/.packages hvdgluon/install/numpy_aliases.py

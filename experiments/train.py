@@ -114,8 +114,13 @@ class LogBar(tqdm):
     """A log cannot redraw a line, so there the bar is a new line every ten seconds."""
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if self.n:
+        if self.n > self.initial:
             print(self, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if not self.disable:
+            self.display()
+        self.disable = True  # tqdm's own would add an empty line
 
 
 def progress_bar(done: int, total: int, hidden: bool) -> tqdm:

@@ -45,7 +45,8 @@ def train(folder: str) -> None:
             trainer.step(len(x))
     hg.save_checkpoint(folder, net, trainer)
     if job.rank == 0:
-        print(f"saved in {folder} after {trainer.stats.steps} steps by {trainer.stats.path}")
+        stats = trainer.stats
+        print(f"saved in {folder} after {stats['steps']} steps by {stats['path']}")
 
 
 def predict(folder: str) -> None:

@@ -42,6 +42,10 @@ def _noted_exit(status: Any = None, /) -> NoReturn:
     raise _NotedExit(status)
 
 
+def note_exit_status() -> None:
+    sys.exit = _noted_exit
+
+
 def leave_at_exit(leave_together: Callable[[], None]) -> None:
     """Call it after the engine has started, so that it runs before the engine's handlers."""
     pid = os.getpid()
@@ -57,7 +61,7 @@ def leave_at_exit(leave_together: Callable[[], None]) -> None:
             print(error, file=sys.stderr)
             exit_now(1)
 
-    sys.exit = _noted_exit
+    note_exit_status()
     atexit.register(leave)
 
 
