@@ -3,10 +3,13 @@
 The names in `__all__` are the whole public API. Every submodule is private.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hvdgluon.asynchronous.elastic import ElasticTrainer
+    from hvdgluon.asynchronous.trainer import AsyncTrainer
     from hvdgluon.checkpoints.api import load_checkpoint, save_checkpoint
     from hvdgluon.data.loader import DataLoader
     from hvdgluon.data.metrics import reduce_metric
@@ -22,7 +25,9 @@ if TYPE_CHECKING:
     from hvdgluon.trainers.trainer import Trainer
 
 __all__ = [
+    "AsyncTrainer",
     "DataLoader",
+    "ElasticTrainer",
     "HorovodTrainer",
     "Job",
     "KVStoreTrainer",
@@ -40,7 +45,9 @@ __all__ = [
 
 # Loaded on first use: importing MXNet takes over a second, and the launcher does not need it.
 _HOMES = {
+    "AsyncTrainer": "asynchronous.trainer",
     "DataLoader": "data.loader",
+    "ElasticTrainer": "asynchronous.elastic",
     "HorovodTrainer": "trainers.conventions",
     "Job": "job",
     "KVStoreTrainer": "trainers.conventions",
@@ -55,6 +62,10 @@ _HOMES = {
     "save_checkpoint": "checkpoints.api",
     "spawn": "launch.spawn",
 }
+
+if os.environ.keys() & {"DMLC_ROLE", "HOROVOD_RANK", "OMPI_COMM_WORLD_SIZE"}:
+    # Before init(): `sys.exit(main())` looks up sys.exit before main() runs.
+    import_module("hvdgluon.group.exits").note_exit_status()
 
 
 def __getattr__(name: str) -> Any:

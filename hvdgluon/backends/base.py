@@ -46,6 +46,8 @@ class Backend(ABC):
     """What the engine's launcher calls this rank's host."""
     board: Board | None = None
     """Where waiting ranks can leave a note, if that takes a running engine."""
+    asynchronous = False
+    """Whether its servers apply each push as it comes."""
     sums_among_some = False
     """Whether `open_among` works in this job."""
 

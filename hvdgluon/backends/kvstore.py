@@ -63,7 +63,8 @@ class KVStoreBackend(Backend):
         self.rank = int(os.environ.get("HVDGLUON_RANK", self._client.rank))
         self.size = self._client.workers
         self.board = ServerBoard(self._client) if self._client.has_own_servers else None
-        self.sums_among_some = not self._client.asynchronous
+        self.asynchronous = self._client.asynchronous
+        self.sums_among_some = not self.asynchronous
 
     def open(self, values: np.ndarray) -> Channel:
         kind = _RoundWithBarrier if self._client.asynchronous else _Round

@@ -1,22 +1,29 @@
 """`save_checkpoint` and `load_checkpoint`."""
 
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from mxnet.gluon import Block
 
+from hvdgluon.asynchronous.base import IndependentTrainer, SharedProgress
 from hvdgluon.checkpoints import background as writer
-from hvdgluon.checkpoints import files, generators, nets
+from hvdgluon.checkpoints import files, generators, independent, nets
 from hvdgluon.checkpoints.folder import Folder
 from hvdgluon.errors import UsageError
 from hvdgluon.group.group import Group
 from hvdgluon.job import current_group, current_job
 from hvdgluon.state import archive
 from hvdgluon.state.statistics import average_statistics
+from hvdgluon.trainers.progress import Progress
 from hvdgluon.trainers.trainer import progress_of
+
+if TYPE_CHECKING:
+    from hvdgluon.checkpoints.in_redis import RedisCheckpoints
 
 Target = str | os.PathLike
 
@@ -33,11 +40,13 @@ def save_checkpoint(
 ) -> None:
     """Save all that a run needs to go on. All ranks call it together, and rank 0 writes.
 
+    With an AsyncTrainer or an ElasticTrainer, one worker calls it alone, for the shared model.
+
     Args:
-        target: a folder. Each save adds a numbered checkpoint to it, whole or not at all.
+        target: a folder or a Redis URL. Each save adds a checkpoint to it, whole or not at all.
         net, trainer, loader: what to save. The net's batch-norm statistics are first averaged.
         extra: rank 0's own values: JSON-like ones, tuples, bytes and arrays.
-        keep: how many checkpoints stay in the folder.
+        keep: how many checkpoints stay there.
         background: return once the state is copied. If the write then fails, the next
             checkpoint call raises, or the process exits with an error.
     """
@@ -45,36 +54,44 @@ def save_checkpoint(
     _check_arguments(target, net, loader)
     if not isinstance(keep, Integral) or keep < 1:
         raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
-    progress = None if trainer is None else progress_of(trainer)
-    if progress:
-        nets.check_holds(net, progress.optimizer.parameters)
-    group = current_group()
-    average_statistics(group, list(net.collect_params().values()), call)
-    loaders = group.allgather(None if loader is None else loader.state_dict(), call)
-    state = {
-        "ranks": group.size,
-        "loader": loaders[:1] if loaders.count(loaders[0]) == group.size else loaders,
-        "generators": group.allgather(generators.capture(), call),
-        "trainer": progress and progress.capture(call),
-        "extra": extra,
-    }
+    store = _open(target)
 
-    def save() -> None:
+    def save(capture: Callable[[], tuple[bytes, dict[str, Any]]]) -> None:
         writer.finish()
         nets.check_initialized(net)
-        state["optimizer"] = progress and progress.optimizer.capture()
-        copies = (files.weights_of(net), archive.flatten(state))
-        folder = Folder(target)
+        weights, state = capture()
+        flattened = archive.flatten(state | {"extra": extra})
 
         def write() -> None:
-            folder.write(files.pack(*copies), keep)
+            store.write(files.pack(weights, flattened), keep)
 
         if background:
             writer.start(write)
         else:
             write()
 
-    group.on_root(save, call)
+    progress = _progress_of(trainer)
+    if progress:
+        nets.check_holds(net, progress.optimizer.parameters)
+    position = None if loader is None else loader.state_dict()
+    if isinstance(progress, SharedProgress):
+        save(partial(independent.capture, net, progress, position))
+        return
+    group = current_group()
+    average_statistics(group, list(net.collect_params().values()), call)
+    loaders = group.allgather(position, call)
+    state = {
+        "ranks": group.size,
+        "loader": loaders[:1] if loaders.count(loaders[0]) == group.size else loaders,
+        "generators": group.allgather(generators.capture(), call),
+        "trainer": progress and progress.capture(call),
+    }
+
+    def capture() -> tuple[bytes, dict[str, Any]]:
+        optimizer = progress.optimizer.capture() if progress else None
+        return files.weights_of(net), state | {"optimizer": optimizer}
+
+    group.on_root(partial(save, capture), call)
 
 
 def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any = None) -> Any:
@@ -86,15 +103,15 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     """
     call = "load_checkpoint"
     _check_arguments(target, net, loader)
-    progress = None if trainer is None else progress_of(trainer)
-    group = current_group()
+    progress, store = _progress_of(trainer), _open(target)
+    group = progress.group if isinstance(progress, SharedProgress) else current_group()
 
     def read() -> tuple[str, dict[str, bytes]]:
         writer.finish()
-        label, found = Folder(target).read()
+        label, found = store.read()
         return label, files.verify(label, found)
 
-    weights, state = files.unpack(*group.on_root(read, call))
+    weights, state = files.unpack(*(group.on_root(read, call) if group else read()))
     restores: list[Callable[[], None]] = []
     with ExitStack() as undo:
         problem = None
@@ -102,27 +119,47 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
             restores.append(nets.prepare(net, weights, current_job().ctx))
             if progress:
                 restores.append(progress.optimizer.prepare(_saved(state["optimizer"], "trainer")))
+            if isinstance(progress, SharedProgress):
+                restores.append(independent.prepare(progress, state["trainer"]))
+            elif progress:
                 restores.append(progress.prepare(state["trainer"]))
             if loader is not None:
                 undo.callback(loader.load_state_dict, loader.state_dict())
-                loader.load_state_dict(_own_position(state["loader"], group))
+                loader.load_state_dict(_own_position(state["loader"], current_group()))
         except UsageError as error:
             problem = str(error)
-        for found in filter(None, group.allgather(problem, call)):
+        for found in filter(None, group.allgather(problem, call) if group else [problem]):
             raise UsageError(found)
         undo.pop_all()
     for restore in restores:
         restore()
-    if progress or loader is not None:  # loading weights alone is no resume
+    # Loading weights alone is no resume.
+    if group and state["generators"] and (progress or loader is not None):
         generators.restore(state["generators"], group.rank)
-    if progress:
+    if isinstance(progress, Progress):
         progress.dropout.reseed()
     return state["extra"]
 
 
+def _progress_of(trainer: Any) -> Progress | SharedProgress | None:
+    if isinstance(trainer, IndependentTrainer):
+        return SharedProgress(trainer)
+    return None if trainer is None else progress_of(trainer)
+
+
+def _open(target: Target) -> "Folder | RedisCheckpoints":
+    if "://" not in str(target):
+        return Folder(target)
+    from hvdgluon.checkpoints.in_redis import RedisCheckpoints  # only now is redis-py needed
+
+    return RedisCheckpoints(str(target))
+
+
 def _check_arguments(target: Any, net: Any, loader: Any) -> None:
-    if not isinstance(target, str | os.PathLike) or not os.fspath(target) or "://" in str(target):
-        raise UsageError("The checkpoint's target must be the path of a folder.")
+    if not isinstance(target, str | os.PathLike) or not os.fspath(target):
+        raise UsageError("The checkpoint's target must be the path of a folder, or a Redis URL.")
+    if isinstance(target, os.PathLike) and re.match(r"rediss?:/", str(target)):
+        raise UsageError("A Path breaks a Redis URL. Pass the URL as a string.")
     nets.check_net(net)
     if loader is not None and not hasattr(loader, "load_state_dict"):
         raise UsageError(

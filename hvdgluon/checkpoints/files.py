@@ -4,10 +4,11 @@ import hashlib
 import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.gluon import Block
 
 from hvdgluon.checkpoints.folder import MANIFEST, STATE, WEIGHTS
@@ -19,9 +20,23 @@ _KIND = "checkpoint"
 
 
 def weights_of(net: Block) -> bytes:
+    return _written_by(net.save_parameters)
+
+
+def weights_from(arrays: Mapping[str, np.ndarray]) -> bytes:
+    create, save = (
+        (mx.np.array, mx.npx.save) if mx.util.is_np_array() else (mx.nd.array, mx.nd.save)
+    )
+    copies = {
+        name: create(array, ctx=mx.cpu(), dtype=array.dtype) for name, array in arrays.items()
+    }
+    return _written_by(lambda path: save(path, copies))
+
+
+def _written_by(save: Callable[[str], None]) -> bytes:
     """Through memory: MXNet does not notice when a full disk cuts off the end of its file."""
     with open(os.memfd_create("weights"), "rb") as file:
-        net.save_parameters(f"/proc/self/fd/{file.fileno()}")
+        save(f"/proc/self/fd/{file.fileno()}")
         return file.read()
 
 

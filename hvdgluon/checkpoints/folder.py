@@ -1,10 +1,11 @@
 """A folder of numbered checkpoints. Each appears whole, by one rename, or not at all."""
 
+import fcntl
 import os
 import re
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hvdgluon.errors import UsageError
@@ -24,14 +25,43 @@ class Folder:
             raise UsageError(f"{self._path} is in use. Save to a folder that holds checkpoints.")
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            self._remove_unfinished()
-            newest = self._write(files)
+            with self._locked(fcntl.LOCK_EX):
+                self._remove_unfinished()
+                try:
+                    self._retire_older(self._write(files), keep)
+                finally:
+                    self._remove_unfinished()
         except OSError as error:
-            self._remove_unfinished()
             raise OSError(
                 f"Could not save a checkpoint in {self._path}: {error.strerror}. The earlier ones "
                 "are intact. Make room there, or choose another folder."
             ) from None
+
+    def read(self) -> tuple[str, dict[str, bytes]]:
+        """The newest checkpoint's name and files. The folder may also be one checkpoint itself."""
+        if self._path.is_file():
+            raise UsageError(f"{self._path} is a file. Pass the folder given to save_checkpoint.")
+        with self._locked(fcntl.LOCK_SH):
+            if (self._path / MANIFEST).exists():
+                chosen = self._path
+            elif numbered := self._numbered():
+                chosen = numbered[-1][1]
+            else:
+                raise FileNotFoundError(f"There is no checkpoint in {self._path} yet.")
+            return str(chosen), {f.name: f.read_bytes() for f in chosen.iterdir() if f.is_file()}
+
+    @contextmanager
+    def _locked(self, kind: int) -> Iterator[None]:
+        """Asynchronous workers may save at once. Some network file systems have no locks."""
+        with ExitStack() as held:
+            with suppress(OSError):
+                descriptor = os.open(self._path, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, kind)
+                held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
+            yield
+
+    def _retire_older(self, newest: Path, keep: int) -> None:
         with suppress(OSError):  # a convenience, which not every file system allows
             link = self._path / f"{_UNFINISHED}link"
             link.symlink_to(newest.name)
@@ -39,19 +69,6 @@ class Folder:
         for _, old in self._numbered()[:-keep]:
             # Renamed first, so that being killed here leaves no half of a checkpoint.
             old.rename(self._path / f"{_UNFINISHED}{old.name}")
-        self._remove_unfinished()
-
-    def read(self) -> tuple[str, dict[str, bytes]]:
-        """The newest checkpoint's name and files. The folder may also be one checkpoint itself."""
-        if self._path.is_file():
-            raise UsageError(f"{self._path} is a file. Pass the folder given to save_checkpoint.")
-        if (self._path / MANIFEST).exists():
-            chosen = self._path
-        elif numbered := self._numbered():
-            chosen = numbered[-1][1]
-        else:
-            raise FileNotFoundError(f"There is no checkpoint in {self._path} yet.")
-        return str(chosen), {f.name: f.read_bytes() for f in chosen.iterdir() if f.is_file()}
 
     def _write(self, files: Mapping[str, bytes]) -> Path:
         number = max((number for number, _ in self._numbered()), default=0) + 1

@@ -43,6 +43,8 @@ def prepare(
     net: Block, weights: Mapping[str, mx.nd.NDArray], ctx: mx.Context
 ) -> Callable[[], None]:
     parameters = internals.by_place(net)
+    if weights.keys() == net.collect_params().keys():  # a Redis primary that knew no places
+        parameters = dict(net.collect_params().items())
     for name in sorted(parameters.keys() ^ weights.keys()):
         raise _other_model(f"only the {'net' if name in parameters else 'checkpoint'} has {name}")
     for name, parameter in parameters.items():

@@ -11,6 +11,7 @@ from hvdgluon.cli.bench import bench
 from hvdgluon.cli.compare import compare
 from hvdgluon.cli.doctor import doctor
 from hvdgluon.cli.run import COMMAND_TAKES_THE_REST, launch, run
+from hvdgluon.cli.serve import serve
 from hvdgluon.cli.setup import setup
 from hvdgluon.errors import HvdgluonError, UsageError
 
@@ -29,6 +30,7 @@ app = _new_app()
 app.command(context_settings=COMMAND_TAKES_THE_REST)(run)
 app.command()(compare)
 app.command()(bench)
+app.command()(serve)
 app.command()(doctor)
 app.command()(setup)
 

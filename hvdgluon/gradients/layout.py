@@ -43,6 +43,11 @@ class Slot(NamedTuple):
         return flat[self.stop : self.end]
 
     @property
+    def span(self) -> slice:
+        """The values and the row marks."""
+        return slice(self.start, self.end)
+
+    @property
     def end(self) -> int:
         return self.stop + (self.spec.shape[0] if self.spec.sparse else 0)
 

@@ -24,6 +24,20 @@ def by_place(net: Block) -> dict[str, Parameter]:
     return net._collect_params_with_prefix()
 
 
+def places_in_net(parameters: Sequence[Parameter], prefix: str | None) -> list[str]:
+    """Their `by_place` names in the block that holds just these, or else their own names.
+
+    A trainer is not given its net. `prefix` is that of the net's collect_params().
+    """
+    wanted = set(parameters)
+    blocks = (item for item in gc.get_objects() if issubclass(type(item), Block))
+    candidates = [b for b in blocks if prefix in (None, vars(b).get("_prefix")) and vars(b)]
+    found = [places for places in map(by_place, candidates) if set(places.values()) == wanted]
+    outermost = max(found, key=lambda places: len(min(places)), default={})
+    names = {parameter: place for place, parameter in outermost.items()}
+    return [names.get(parameter, parameter.name) for parameter in parameters]
+
+
 def process_has_dropout() -> bool:
     """A trainer is given parameters, and no parameter leads to a dropout layer."""
     cells = (rnn.DropoutCell, rnn.ZoneoutCell, contrib.rnn.VariationalDropoutCell)

@@ -31,6 +31,13 @@ def class_name(snapshot: dict[str, Any]) -> str:
     return snapshot[_OBJECT]
 
 
+def leaves_out_code(captured: Any) -> bool:
+    """Whether a receiver needs an object of its own to complete this snapshot."""
+    if isinstance(captured, dict):
+        return captured is _CODE or any(map(leaves_out_code, captured.values()))
+    return isinstance(captured, list | tuple) and any(map(leaves_out_code, captured))
+
+
 def _capture(value: Any, name: str, depth: int) -> Any:
     if isinstance(value, _LEAVES):
         return value.copy() if isinstance(value, np.ndarray | mx.nd.NDArray) else value
@@ -134,7 +141,7 @@ def _generator(state: Any) -> Any:
 
 def _new_scheduler(name: str) -> LRScheduler:
     """Only a scheduler class that the program has already loaded: a file must not choose code."""
-    for kind in _subclasses(LRScheduler):
+    for kind in subclasses(LRScheduler):
         if kind.__name__ == name:
             return object.__new__(kind)
     raise UsageError(
@@ -143,8 +150,8 @@ def _new_scheduler(name: str) -> LRScheduler:
     )
 
 
-def _subclasses(kind: type) -> Iterator[type]:
+def subclasses(kind: type) -> Iterator[type]:
     children: list[type] = kind.__subclasses__()
     for child in children:
         yield child
-        yield from _subclasses(child)
+        yield from subclasses(child)

@@ -44,19 +44,14 @@ class OptimizerState:
         if states is None and with_live_arrays:
             states, changed_elsewhere = self._export()
             snapshot["attributes"].update(changed_elsewhere)
+        return self.describe(snapshot, internals.update_counts(optimizer), states)
+
+    def describe(
+        self, optimizer: dict[str, Any], counts: dict[int, int], states: States | None
+    ) -> dict[str, Any]:
         scaler = internals.loss_scaler(self._trainer)
-        counts = internals.update_counts(optimizer)
-        return {
-            "optimizer": snapshot,
-            "loss_scaler": attributes.capture(scaler) if scaler else None,
-            "has_arrays": states is not None,
-            "parameters": [
-                {"name": self.parameters[number].name, "shape": _shape(self.parameters[number])}
-                | ({"updates": counts[number]} if number in counts else {})
-                | ({"state": states[number]} if states and number in states else {})
-                for number in self.order
-            ],
-        }
+        entries = [(n, self.parameters[n].name, _shape(self.parameters[n])) for n in self.order]
+        return describe_state(optimizer, scaler, entries, counts, states)
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.prepare(saved)()
@@ -122,6 +117,27 @@ class OptimizerState:
                     f"and {parameter.shape} here"
                 )
         return dict(zip(self.order, entries, strict=True))
+
+
+def describe_state(
+    optimizer: dict[str, Any],
+    scaler: Any,
+    entries: Sequence[tuple[int, str, list[int] | None]],
+    counts: dict[int, int],
+    states: States | None,
+) -> dict[str, Any]:
+    """The stored form. `entries` has each parameter's number, name and shape."""
+    return {
+        "optimizer": optimizer,
+        "loss_scaler": attributes.capture(scaler) if scaler else None,
+        "has_arrays": states is not None,
+        "parameters": [
+            {"name": name, "shape": shape}
+            | ({"updates": counts[number]} if number in counts else {})
+            | ({"state": states[number]} if states and number in states else {})
+            for number, name, shape in entries
+        ],
+    }
 
 
 def shapes_fit(one: Sequence[int] | None, other: Sequence[int] | None) -> bool:

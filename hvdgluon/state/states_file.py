@@ -16,8 +16,8 @@ _FORMAT = 1
 _PICKLE_MARK = b"\x80"
 
 
-def save(state: OptimizerState, path: str | os.PathLike) -> None:
-    content = archive.flatten(state.capture())
+def save(captured: dict[str, Any], path: str | os.PathLike) -> None:
+    content = archive.flatten(captured)
     with archive.replacing(Path(path)) as file:
         archive.write(file, _KIND, _FORMAT, content)
 

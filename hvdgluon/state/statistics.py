@@ -41,5 +41,12 @@ def repair_statistics(group: Group, parameters: Sequence[Parameter], call: str) 
         set_weight(parameters[number], next((o[number] for o in everyone if number in o), start))
 
 
+def repair_own_statistics(parameters: Sequence[Parameter]) -> None:
+    """For a worker that cannot ask the others."""
+    for parameter in filter(is_statistic, filter(is_initialized, parameters)):
+        if not np.isfinite(values := _values(parameter)).all():
+            set_weight(parameter, np.full_like(values, parameter.name.endswith(_VARIANCES)))
+
+
 def _values(parameter: Parameter) -> np.ndarray:
     return np.mean([array.asnumpy() for array in parameter.list_data()], axis=0)

@@ -58,6 +58,18 @@ def in_common_order(group: Group, pairs: list[tuple[str, Any]], call: str) -> li
     return [(name, item) for name, (_, item) in zip(names[0], pairs, strict=True)]
 
 
+def number_parameters(
+    params: Any, pairs: Sequence[tuple[str, Parameter]]
+) -> tuple[list[Parameter], list[int]]:
+    """The parameters by the optimizer's numbers, and those numbers in the order of `pairs`."""
+    # Gluon numbers a dict's parameters by their sorted names, and a list's as they come.
+    is_dict = isinstance(params, Mapping | ParameterDict)
+    numbered = sorted(pairs, key=lambda pair: pair[0]) if is_dict else pairs
+    parameters = [parameter for _, parameter in numbered]
+    numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+    return parameters, [numbers[id(parameter)] for _, parameter in pairs]
+
+
 def summarize(parameter: Parameter) -> Summary | None:
     internals.finish_init_if_possible(parameter)
     if not internals.is_initialized(parameter):

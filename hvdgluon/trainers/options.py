@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,8 +51,22 @@ class Options:
                 "update_on_kvstore=True. Pass update_on_kvstore=False."
             )
 
+    def check_fit(self, parameters: Sequence[Parameter]) -> None:
+        two_bit = (self.compression or {}).get("type") == "2bit"
+        for parameter in parameters:
+            if two_bit and storage_types(parameter)[1] != "default":
+                raise UsageError(
+                    f"2bit compression needs dense gradients, and {parameter.name} has sparse "
+                    'ones. Use compression="fp16", or sparse_grad=False.'
+                )
+            if self.update_on_kvstore and "float64" in str(parameter.dtype):
+                raise UsageError(
+                    f"{parameter.name} is float64, and weights come back from the servers as "
+                    "float32. Pass update_on_kvstore=False."
+                )
 
-def check_parameters(parameters: Sequence[Parameter], options: Options) -> None:
+
+def check_parameters(parameters: Sequence[Parameter]) -> None:
     if not parameters:
         raise UsageError("The trainer got no parameters. Pass net.collect_params().")
     for parameter in parameters:
@@ -60,19 +74,6 @@ def check_parameters(parameters: Sequence[Parameter], options: Options) -> None:
             raise UsageError(
                 f"{parameter.name} is stored sparsely, but every rank needs whole weights. "
                 "Use a dense weight with sparse gradients: nn.Embedding(..., sparse_grad=True)."
-            )
-        if (
-            storage_types(parameter)[1] != "default"
-            and (options.compression or {}).get("type") == "2bit"
-        ):
-            raise UsageError(
-                f"2bit compression needs dense gradients, and {parameter.name} has sparse ones. "
-                'Use compression="fp16", or sparse_grad=False.'
-            )
-        if options.update_on_kvstore and "float64" in str(parameter.dtype):
-            raise UsageError(
-                f"{parameter.name} is float64, and weights come back from the servers as float32. "
-                "Pass update_on_kvstore=False."
             )
 
 
@@ -88,13 +89,17 @@ def check_weight(count: Any) -> float:
 
 
 def check_ranks_agree(
-    group: Group, kind: str, options: Options, optimizer: Optimizer, parameters: Sequence[Parameter]
+    group: Group,
+    kind: str,
+    options: dict[str, Any],
+    optimizer: Optimizer,
+    parameters: Sequence[Parameter],
 ) -> None:
     """Raise on all ranks, with the first difference, unless they built the same trainer."""
     scheduler = optimizer.lr_scheduler
     own = {
         "the trainer": kind,
-        **asdict(options),
+        **options,
         "the optimizer": type(optimizer).__name__,
         "the scheduler": scheduler and type(scheduler).__name__,
         "the learning rate": settings.current_rate(_with_own_scheduler(optimizer)),

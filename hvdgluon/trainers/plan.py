@@ -57,7 +57,7 @@ class Plan:
             self._warn_of_unwritten_biases()
             slots = self.path.local.layout.slots if self.path else {}
             self._fits = self.path is not None and all(
-                n in slots and slots[n].spec == _spec(n, parameters[n]) for n in self.trainable
+                n in slots and slots[n].spec == spec_of(n, parameters[n]) for n in self.trainable
             )
             if self.path and self._fits:
                 self.path.local.attach()
@@ -94,7 +94,7 @@ class Plan:
             return
         parameters = self._training.parameters
         before = {spec.number: spec for spec in self.path.local.layout.specs} if self.path else {}
-        specs = before | {number: _spec(number, parameters[number]) for number in self.trainable}
+        specs = before | {number: spec_of(number, parameters[number]) for number in self.trainable}
         states, changed_elsewhere = self.export()
         vars(self._training.optimizer).update(changed_elsewhere)
         # Last layer first: that is the order in which backward produces them.
@@ -150,7 +150,7 @@ class Plan:
         self.unwritten_biases = found
 
 
-def _spec(number: int, parameter: Parameter) -> Spec:
+def spec_of(number: int, parameter: Parameter) -> Spec:
     gradient, *others = parameter.list_grad()
     on_one_cpu = not others and gradient.context.device_type == "cpu"
     dtype = np.dtype(gradient.dtype).name

@@ -65,7 +65,9 @@ class Progress:
             )
 
         def restore() -> None:
-            self.dropout.batches, self.dropout.seed = saved["batches"], saved["dropout_seed"]
+            self.dropout.batches = saved["batches"]
+            if saved["dropout_seed"] is not None:
+                self.dropout.seed = saved["dropout_seed"]
             self._window.ignore_stale_grad = saved["ignore_stale_grad"]
             for parameter, own in zip(self._in_order(), saved["parameters"], strict=True):
                 parameter.lr_mult, parameter.wd_mult = own["lr_mult"], own["wd_mult"]

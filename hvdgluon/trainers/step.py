@@ -234,11 +234,7 @@ class SharedStep:
                 for number, parameter in enumerate(parameters)
                 if number not in numbers and number not in self._plan.frozen
             )
-            raise UserWarning(  # the type that gluon.Trainer raises
-                f"Gradient of Parameter `{name}` has not been updated by backward on any rank "
-                "since the last step. If the model uses only some of its parameters on purpose, "
-                "pass ignore_stale_grad=True, and they are left as they are."
-            )
+            raise stale_gradient_error(name, " on any rank")
 
     def _update(self, this: _Round, numbers: Collection[int], weight: float) -> None:
         stats = self._training.stats
@@ -292,6 +288,15 @@ class SharedStep:
             self._path.local.clear(self._plan.unwritten_biases)
         self._window.reset()
         self._summed = None
+
+
+def stale_gradient_error(name: str, where: str = "") -> UserWarning:
+    """Of the type that gluon.Trainer raises."""
+    return UserWarning(
+        f"Gradient of Parameter `{name}` has not been updated by backward{where} since the last "
+        "step. If the model uses only some of its parameters on purpose, pass "
+        "ignore_stale_grad=True, and they are left as they are."
+    )
 
 
 def _checksum(flat: np.ndarray) -> int:

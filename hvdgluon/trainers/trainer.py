@@ -1,7 +1,7 @@
 """`Trainer`: a gluon.Trainer for any engine."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -22,7 +22,7 @@ from hvdgluon.randomness import draw_seed
 from hvdgluon.state import states_file
 from hvdgluon.state.initial_weights import equalize
 from hvdgluon.state.optimizer import OptimizerState
-from hvdgluon.state.weights import in_common_order, named
+from hvdgluon.state.weights import in_common_order, named, number_parameters
 from hvdgluon.stats import Stats
 from hvdgluon.trainers.counting import Counting
 from hvdgluon.trainers.joining import catch_up
@@ -70,21 +70,17 @@ class Trainer(gluon.Trainer):
             accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore), check_drift
         )
         pairs = named(params)
-        check_parameters([parameter for _, parameter in pairs], options)
+        check_parameters([parameter for _, parameter in pairs])
+        options.check_fit([parameter for _, parameter in pairs])
         group = current_group()
         if options.update_on_kvstore:
             group.backend.servers("update_on_kvstore=True")
 
         pairs = in_common_order(group, pairs, "Trainer")
-        # Gluon numbers a dict's parameters by their sorted names, and a list's as they come.
-        is_dict = isinstance(params, Mapping | gluon.ParameterDict)
-        numbered = sorted(pairs, key=lambda pair: pair[0]) if is_dict else pairs
-        parameters = [parameter for _, parameter in numbered]
-        numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
-        order = [numbers[id(parameter)] for _, parameter in pairs]
+        parameters, order = number_parameters(params, pairs)
         equalize(group, [parameter for _, parameter in pairs], 0, "Trainer")
         super().__init__(parameters, optimizer, optimizer_params, kvstore=None)
-        check_ranks_agree(group, self._counting.name, options, self.optimizer, parameters)
+        check_ranks_agree(group, self._counting.name, asdict(options), self.optimizer, parameters)
 
         draws = group.size > 1 and may_draw_random_numbers(self.optimizer)
         seed = group.broadcast(draw_seed(), 0, "Trainer") if draws else None
@@ -179,7 +175,7 @@ class Trainer(gluon.Trainer):
 
     def save_states(self, fname: str | os.PathLike) -> None:
         """Write the optimizer's state, wherever it lives. Any rank may call it alone."""
-        states_file.save(self._state, fname)
+        states_file.save(self._state.capture(), fname)
 
     def load_states(self, fname: str | os.PathLike, allow_pickle: bool = False) -> None:
         """Read a file of `save_states`: on every rank, or on one and `broadcast_optimizer_state`.

@@ -26,7 +26,7 @@ from hvdgluon.updates.plain import States
 from hvdgluon.updates.server_orders import ORDER_VALUES, Action, ServerOrder
 from hvdgluon.updates.whole_tensors import Share, WholeTensorService
 from kvstore.client import Client, ServerError
-from kvstore.placement import Chunk, balance, equal_chunks
+from kvstore.placement import Chunk, equal_chunks
 from kvstore.server import Service
 
 
@@ -166,11 +166,7 @@ class WholeTensorPath(ServerPath):
     def __init__(self, training: Training, local: LocalGradients, client: Client) -> None:
         super().__init__(training, local, client)
         specs = local.layout.specs
-        # Such an optimizer may relate one tensor to another, which needs them in one place.
-        together = not settings.is_built_in(training.optimizer) or (
-            type(training.optimizer).__name__ == "LBSGD"
-        )
-        homes = balance([spec.size for spec in specs], 1 if together else client.servers)
+        homes = settings.server_homes(training.optimizer, specs, client.servers)
         self._shares: dict[int, Share] = {}
         self._arrays, self._orders = [], []
         self._wire: dict[int, np.ndarray] = {}

@@ -1,12 +1,15 @@
 """What an optimizer's next update depends on, apart from its arrays."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from mxnet.optimizer import Optimizer
 
+from hvdgluon.gradients.layout import Spec
 from hvdgluon.internals.optimizers import COUNT_ATTRIBUTES
+from kvstore.placement import balance
 
 NOT_STATE = ("param_dict", "sym_info", "allow_np_array", *COUNT_ATTRIBUTES)
 """Attributes that belong to this process's net, or that are kept per parameter."""
@@ -23,6 +26,13 @@ def is_built_in(optimizer: Optimizer) -> bool:
 
 def may_draw_random_numbers(optimizer: Optimizer) -> bool:
     return not is_built_in(optimizer) or type(optimizer).__name__ == "SGLD"
+
+
+def server_homes(optimizer: Optimizer, specs: Sequence[Spec], servers: int) -> list[int]:
+    """A server for each whole tensor."""
+    # Such an optimizer may relate one tensor to another, which needs them in one place.
+    together = not is_built_in(optimizer) or type(optimizer).__name__ == "LBSGD"
+    return balance([spec.size for spec in specs], 1 if together else servers)
 
 
 def current_rate(optimizer: Optimizer) -> float | None:

@@ -1,0 +1,1 @@
+"""Training in which workers do not wait for each other."""

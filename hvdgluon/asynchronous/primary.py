@@ -1,0 +1,147 @@
+"""The primary: takes gradients from Redis, updates the model, and publishes it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hvdgluon.asynchronous import description
+from hvdgluon.asynchronous.description import Description
+from hvdgluon.asynchronous.flat_model import FlatModel, Snapshot, detached
+from hvdgluon.asynchronous.stored import StoredModel
+from hvdgluon.state import archive, codec
+from kvstore.redis import bundles
+from kvstore.redis.bundles import Bundle
+from kvstore.redis.queue import Queue, Queued
+
+Say = Callable[[str], None]
+Answered = list[tuple[Queued, dict[str, Any]]]
+POLL_SECONDS = 0.25
+
+
+class Primary:
+    """All that it knows is in Redis, so it may be killed at any moment."""
+
+    def __init__(self, queue: Queue, described: Description, average: int, say: Say) -> None:
+        archive.check_version(described["format"], description.FORMAT, queue.connection.label)
+        self._queue = queue
+        self._average = self._quorum = average
+        self._yet_to_come = 0
+        self._say = say
+        self._stored = StoredModel(queue.connection, described)
+        snapshot, self.version, self._stamp = self._stored.load()
+        optimizer = detached(description.build_optimizer(snapshot.optimizer), described["names"])
+        self._model = FlatModel(optimizer, description.specs_of(described))
+        self._untrained: dict[int, np.ndarray] = {}
+        self._restore(snapshot)
+        self._waiting: dict[Queued, Bundle] = {}
+        self._last_taken = b"0"
+
+    @property
+    def num_update(self) -> int:
+        return self._model.optimizer.num_update
+
+    def snapshot(self) -> Snapshot:
+        snapshot = self._model.snapshot()
+        snapshot.weights.update(self._untrained)
+        return snapshot
+
+    def replace(self, snapshot: Snapshot) -> None:
+        self._restore(snapshot)
+        self.version += 1
+        self._commit([])
+
+    def serve_once(self) -> None:
+        """Apply all that can be applied, and commit it together."""
+        queue = self._queue
+        answered: Answered = []
+        arrived = queue.take(self._last_taken, POLL_SECONDS)
+        for queued in arrived:
+            self._last_taken = queued.id
+            bundle = bundles.download(queue.connection, queued.payload)
+            if bundle is None:
+                queue.check_stamp(self._stamp)
+                raise queue.connection.lost("a queued gradient")
+            if "snapshot" in bundle.items:
+                answered.append((queued, self._offer(b"".join(bundle.items["snapshot"]))))
+            else:
+                self._waiting[queued] = bundle
+            while group := self._next_group(patient=True):
+                answered += self._apply(group)
+        while group := self._next_group(patient=False):
+            answered += self._apply(group)
+        if answered:
+            self._commit(answered)
+        elif not arrived:
+            queue.check_stamp(self._stamp)
+
+    def _commit(self, answered: Answered) -> None:
+        upload = self._stored.upload(self.snapshot())
+        self._queue.commit(upload, self._stamp, self.version, answered)
+        self._stamp = upload.stamp
+
+    def _restore(self, snapshot: Snapshot) -> None:
+        self._model.restore(snapshot)
+        slots = self._model.layout.slots
+        self._untrained |= {n: values for n, values in snapshot.weights.items() if n not in slots}
+
+    def _offer(self, encoded: bytes) -> dict[str, Any]:
+        """A worker's checkpoint. One that joins late must not undo the others' work."""
+        snapshot = Snapshot(*codec.from_bytes(encoded))
+        if snapshot.num_update < self.num_update:
+            return {"kept": self.num_update}
+        self._restore(snapshot)
+        self.version += 1
+        return {}
+
+    def _next_group(self, patient: bool) -> list[Queued]:
+        """The oldest gradient of each of enough workers. Unless `patient`, of all that are left."""
+        oldest: dict[int, Queued] = {}
+        for queued in self._waiting:
+            oldest.setdefault(queued.worker, queued)
+        if len(oldest) >= self._average:
+            self._set_quorum(self._average)
+        elif patient or not oldest or not self._has_quorum(set(oldest)):
+            return []
+        return sorted(list(oldest.values())[: self._average], key=lambda queued: queued.worker)
+
+    def _has_quorum(self, ready: set[int]) -> bool:
+        alive, enrolled = self._queue.census()
+        yet_to_come = max(0, self._average - enrolled)
+        if yet_to_come and yet_to_come != self._yet_to_come:
+            self._say(f"Waiting for {yet_to_come} more of {self._average} workers to join.")
+        self._yet_to_come = yet_to_come
+        self._set_quorum(min(self._average, len(alive | ready) + yet_to_come))
+        return len(ready) >= self._quorum
+
+    def _set_quorum(self, quorum: int) -> None:
+        if quorum != self._quorum:
+            reason = "left, or its heartbeat has stopped" if quorum < self._quorum else "joined"
+            self._say(f"A worker has {reason}: going on with {quorum} of {self._average}.")
+            self._quorum = quorum
+
+    def _apply(self, group: list[Queued]) -> Answered:
+        answered: Answered = []
+        accepted = []
+        for queued in group:
+            push, items, _ = self._waiting.pop(queued)
+            self._model.configure(push["changes"])
+            if not items:
+                answered.append((queued, {}))
+                continue
+            # When averaging, or after a drop, a worker's own pushes need not each be an update.
+            staleness = max(0, self.version - push["seen"])
+            limit = math.inf if push["max_staleness"] is None else push["max_staleness"]
+            gradient = np.frombuffer(b"".join(items["gradient"]), np.float32)
+            passed = staleness <= limit and bool(np.isfinite(gradient).all())
+            if passed:
+                accepted.append((push, gradient))
+            answered.append((queued, {"staleness": staleness, "accepted": passed}))
+        if accepted:
+            samples = sum(push["samples"] for push, _ in accepted)
+            first, *others = (np.float32(push["samples"] / samples) * g for push, g in accepted)
+            numbers = {number for push, _ in accepted for number in push["numbers"]}
+            self._model.apply(sum(others, first), sorted(numbers))
+            self.version += 1
+        return answered

@@ -1,0 +1,46 @@
+"""Checkpoints in Redis: a bundle for each, and a list of the last few."""
+
+from collections.abc import Mapping
+
+from hvdgluon.asynchronous.redis_hub import connect
+from kvstore.redis import bundles
+
+_ADD = (
+    bundles.PLACE
+    + """
+local upload, list, key = unpack(KEYS)
+if redis.call('EXISTS', key) == 1 then return 1 end
+if not is_whole(upload, ARGV[1]) then return 0 end
+place(upload, key)
+redis.call('LPUSH', list, key)
+while redis.call('LLEN', list) > tonumber(ARGV[2]) do
+  redis.call('UNLINK', redis.call('RPOP', list))
+end
+return 1
+"""
+)
+
+
+class RedisCheckpoints:
+    def __init__(self, url: str) -> None:
+        self._connection = connect(url)
+        self._list = self._connection.key("checkpoints")
+
+    def write(self, files: Mapping[str, bytes], keep: int) -> None:
+        connection = self._connection
+        upload = bundles.upload(connection, None, files)
+        key = connection.key("checkpoint", upload.key.rpartition(":")[2])
+        if not connection.script(_ADD, [upload.key, self._list, key], upload.fields, int(keep)):
+            raise connection.lost("part of an upload")
+
+    def read(self) -> tuple[str, dict[str, bytes]]:
+        connection, missing = self._connection, None
+        while True:
+            key = connection.attempt(lambda: connection.client.lindex(self._list, 0))
+            if key is None:
+                raise FileNotFoundError(f"There is no checkpoint in {connection.label} yet.")
+            if key == missing:  # so it was not just replaced by a newer one
+                raise connection.lost("the newest checkpoint")
+            if bundle := bundles.download(connection, key):
+                return connection.label, {name: b"".join(c) for name, c in bundle.items.items()}
+            missing = key

@@ -1,0 +1,1 @@
+"""Weights and gradients in a plain Redis, with no modules."""
