@@ -9,6 +9,7 @@ import argparse
 import math
 import os
 import sys
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -21,49 +22,52 @@ from hvdgluon.data.datasets import load_data
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.models import build_model
 
-SETTINGS_OF_A_RUN = ("model", "data", "epochs", "batch_size", "accumulate", "optimizer", "seed")
+WITH_MOMENTUM = ("sgd", "nag")
+SETTINGS_OF_A_RUN = (
+    *("model", "data", "epochs", "batch_size", "accumulate"),
+    *("optimizer", "lr", "seed", "mode"),
+)
+ONLY_IN_MODE = {
+    **dict.fromkeys(("accumulate", "compression"), "sync"),
+    **dict.fromkeys(("max_staleness", "store"), "async"),
+    "period": "easgd",
+}
 
 
 def train(args: argparse.Namespace) -> None:
-    job = hg.init()
+    synchronous = args.mode == "sync"
+    job = hg.init(kvstore="dist_sync" if synchronous else "dist_async")
     np.random.seed(args.seed)  # every rank must load the same data, even if it is drawn at random
     data = load_data(args.data)
     if len(data.train) < job.size:
         sys.exit(f"error: {len(data.train)} samples cannot feed {job.size} workers. Use fewer.")
     net = build_model(args.model, data.shape, data.classes, seed=args.seed, ctx=job.ctx)
-    mx.random.seed(args.seed + job.rank)  # each rank draws its own dropout masks
-    loader = hg.DataLoader(
-        data.train, global_batch_size=args.batch_size, shuffle=True, seed=args.seed
-    )
-
-    has_momentum = args.optimizer in ("sgd", "nag")
-    rate = args.lr or (0.05 if has_momentum else 0.002)
+    make_loader = partial(hg.DataLoader, data.train, global_batch_size=args.batch_size)
+    loader = make_loader(shuffle=True, seed=args.seed)
     updates = args.epochs * math.ceil(len(loader) / args.accumulate)
-    # The schedule counts from 1 and ends at zero; without the + 1 the last update would be lost.
-    schedule = mx.lr_scheduler.CosineScheduler(updates + 1, base_lr=rate)
-    options = {"learning_rate": rate, "lr_scheduler": schedule}
-    if has_momentum:
-        options["momentum"] = 0.9
-    trainer = hg.Trainer(
-        net.collect_params(),
-        args.optimizer,
-        options,
-        accumulate=args.accumulate,
-        compression=args.compression,
-    )
+    if args.mode == "async":
+        updates *= job.size  # every worker's push is an update
+    trainer = build_trainer(args, net, updates)
+    worker = trainer.worker_id if args.store else job.rank
+    if args.store and job.size == 1:  # no launcher has divided the data
+        loader = make_loader(shuffle=True, seed=args.seed + worker)
+    mx.random.seed(args.seed + worker)  # each worker draws its own dropout masks
     loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
 
-    settings = {name: getattr(args, name) for name in SETTINGS_OF_A_RUN} | {"lr": rate}
+    settings = {name: getattr(args, name) for name in SETTINGS_OF_A_RUN}
     batches = args.epochs * len(loader)
     steps = resume(args.checkpoint, net, trainer, loader, settings) if args.checkpoint else 0
 
     def save() -> None:
-        if args.checkpoint:
+        if args.checkpoint and (synchronous or job.rank == 0):
             hg.save_checkpoint(args.checkpoint, net, trainer, loader, settings | {"steps": steps})
 
+    def is_over() -> bool:
+        return trainer.should_stop or (args.store and trainer.optimizer.num_update >= updates)
+
     with progress_bar(steps, batches, hidden=job.rank != 0) as bar:
-        for epoch in range(loader.epoch, args.epochs):
-            bar.set_description(f"epoch {epoch + 1}/{args.epochs}", refresh=False)
+        while loader.epoch < args.epochs and not is_over():
+            bar.set_description(f"epoch {loader.epoch + 1}/{args.epochs}", refresh=False)
             for x, y in loader:
                 with autograd.record():
                     loss = loss_function(net(x.as_in_context(job.ctx)), y.as_in_context(job.ctx))
@@ -74,11 +78,22 @@ def train(args: argparse.Namespace) -> None:
                 bar.update()
                 if trainer.should_stop or steps % args.save_every == 0:
                     save()
-                if trainer.should_stop:
-                    say(f"stopped by SIGTERM after batch {steps}")
-                    return
-            trainer.flush()
+                if is_over():
+                    break
+            else:
+                if synchronous:
+                    trainer.flush()
+                save()
+    if not synchronous:
+        trainer.finish()
+        if args.store:  # there it waits only for this worker's own pushes
+            job.barrier()
+            trainer.finish()
+        elif not trainer.should_stop:
             save()
+    if any(job.allgather(trainer.should_stop)):
+        say(f"stopped by SIGTERM after batch {steps}")
+        return
 
     hg.average_batch_norm(net)
     metric = mx.metric.Accuracy()
@@ -87,7 +102,21 @@ def train(args: argparse.Namespace) -> None:
     say(f"held-out accuracy: {hg.reduce_metric(metric).get()[1]:.4f}")
 
 
-def resume(folder: str, net: gluon.Block, trainer: hg.Trainer, loader: Any, settings: dict) -> int:
+def build_trainer(args: argparse.Namespace, net: gluon.Block, updates: int) -> Any:
+    # The schedule counts from 1 and ends at zero; without the + 1 the last update would be lost.
+    schedule = mx.lr_scheduler.CosineScheduler(updates + 1, base_lr=args.lr)
+    options = {"learning_rate": args.lr, "lr_scheduler": schedule}
+    if args.optimizer in WITH_MOMENTUM:
+        options["momentum"] = 0.9
+    common = (net.collect_params(), args.optimizer, options)
+    if args.mode == "async":
+        return hg.AsyncTrainer(*common, max_staleness=args.max_staleness, store=args.store)
+    if args.mode == "easgd":
+        return hg.ElasticTrainer(*common, period=args.period, alpha=0.9 / hg.init().size)
+    return hg.Trainer(*common, accumulate=args.accumulate, compression=args.compression)
+
+
+def resume(folder: str, net: gluon.Block, trainer: Any, loader: Any, settings: dict) -> int:
     """Returns the number of batches that are done."""
     try:
         saved = hg.load_checkpoint(folder, net, trainer, loader)
@@ -112,6 +141,8 @@ def say(text: str) -> None:
 
 class LogBar(tqdm):
     """A log cannot redraw a line, so there the bar is a new line every ten seconds."""
+
+    disable: bool
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if self.n > self.initial:
@@ -156,10 +187,21 @@ def parse_arguments() -> argparse.Namespace:
     add("--seed", type=int, default=0, help="fixes the weights and the shuffle (default: 0)")
     add("--checkpoint", metavar="DIR", help="save here, and resume from here")
     add("--save-every", type=int, default=500, help="batches between saves (default: 500)")
+    add("--mode", choices=("sync", "async", "easgd"), default="sync", help="default: sync")
+    add("--max-staleness", type=int, help="async: drop older gradients (default: none)")
+    add("--store", metavar="URL", help="async: go through the Redis that `hvdgluon serve` serves")
+    add("--period", type=int, default=4, help="easgd: steps between exchanges (default: 4)")
     args = parser.parse_args()
+    for name, mode in ONLY_IN_MODE.items():
+        if args.mode != mode and getattr(args, name) != parser.get_default(name):
+            sys.exit(f"error: --{name.replace('_', '-')} needs --mode {mode}.")
+    if args.store and args.checkpoint:
+        sys.exit("error: With --store, give --checkpoint to `hvdgluon serve` instead.")
+    if args.lr is None:
+        args.lr = 0.05 if args.optimizer in WITH_MOMENTUM else 0.002
     for name in ("epochs", "batch_size", "accumulate", "lr", "save_every"):
         value = getattr(args, name)
-        if value is not None and not 0 < value < math.inf:
+        if not 0 < value < math.inf:
             sys.exit(f"error: --{name.replace('_', '-')} must be positive, not {value}.")
     if not 0 <= args.seed < 2**30:
         sys.exit(f"error: --seed must be from 0 to {2**30 - 1}, not {args.seed}.")

@@ -5,11 +5,17 @@ import shutil
 import socket
 import subprocess
 import sys
-import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import redis
 from needs import missing
+
+from hvdgluon.asynchronous import serving
+from hvdgluon.launch.own_redis import own_redis
+from kvstore.redis.connection import Connection
+from kvstore.redis.queue import Queue
 
 
 def free_port():
@@ -40,18 +46,8 @@ def redis_server(*options):
     """Yields its URL, and a client."""
     if not shutil.which("redis-server"):
         missing("redis-server is not installed.")
-    port = free_port()
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
-        with running([*command, "--dir", folder, *options], stdout=subprocess.DEVNULL):
-            wait_until(lambda: _listens(port))
-            with redis.Redis(port=port, host="127.0.0.1", protocol=2) as client:
-                yield f"redis://127.0.0.1:{port}", client
-
-
-def _listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+    with own_redis(*options) as url, redis.Redis.from_url(url, protocol=2) as client:
+        yield url, client
 
 
 def serve_command(url, *options):
@@ -61,3 +57,18 @@ def serve_command(url, *options):
 def primary(url, *options, **popen):
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return running(serve_command(url, *options), **output, **popen)
+
+
+@contextlib.contextmanager
+def served(url, average=1, checkpoint=None):
+    """A primary in a thread. Yields what it has said."""
+    said, stop = [], threading.Event()
+    queue = Queue(Connection(url))
+    with ThreadPoolExecutor(1) as thread:
+        outcome = thread.submit(serving.serve, queue, average, checkpoint, 60, stop, said.append)
+        try:
+            wait_until(lambda: said or outcome.done())
+            yield said
+        finally:
+            stop.set()
+            outcome.result()

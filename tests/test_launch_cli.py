@@ -80,6 +80,7 @@ def test_launch_py_takes_mxnets_flags():
         ([*LAUNCH, "-n", "1", "--p3", "true"], 2, "--p3 is not supported"),
         ([*LAUNCH, "-n", "1", "--launcher", "ssh", "true"], 2, "Add -H"),
         ([*LAUNCH, "-n", "5", "-H", "a:2,b:2", "--dry-run", "true"], 2, "4 slots in all. Use -n 4"),
+        ([*LAUNCH, "-n", "1", "--dry-run", "true", "redis://:se@same@h"], 0, "redis://:***@h"),
         ([*LAUNCH, "-n", "1", "--dry-run", "--grace", "-1", "true"], 2, "grace period"),
     ],
 )

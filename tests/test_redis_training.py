@@ -17,10 +17,10 @@ import numpy as np
 import pytest
 from async_models import SUM, Sums, assert_close, fit, optimizers, reference, seeded_mlp
 from conformance.world import backward, batches, mlp, weights
-from redis_server import free_port, primary, redis_server, serve_command, wait_until
+from redis_server import free_port, primary, redis_server, serve_command, served, wait_until
 
 import hvdgluon as hg
-from hvdgluon.asynchronous import redis_hub, serving
+from hvdgluon.asynchronous import redis_hub
 from kvstore import RedisStore
 from kvstore.redis import bundles
 from kvstore.redis import queue as queues
@@ -38,21 +38,6 @@ def server():
 @pytest.fixture
 def url(server, request):
     return f"{server[0]}#{request.node.name}"
-
-
-@contextlib.contextmanager
-def served(url, average=1, checkpoint=None):
-    """A primary in a thread. Yields what it has said."""
-    said, stop = [], threading.Event()
-    queue = queues.Queue(Connection(url))
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(serving.serve, queue, average, checkpoint, 60, stop, said.append)
-        try:
-            wait_until(lambda: said or running.done())
-            yield said
-        finally:
-            stop.set()
-            running.result()
 
 
 def summing(url, **options):

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import pytest
+from redis_server import redis_server, served
 
 ROOT = Path(__file__).parent.parent
 TRAIN = [sys.executable, str(ROOT / "experiments" / "train.py")]
@@ -81,6 +82,19 @@ def test_a_job_stopped_on_horovod_ends_on_the_kvstore_with_the_same_accuracy(alo
     assert len({line.split("epoch")[0] for line in output.splitlines() if "/92" in line}) == 1
 
 
+def test_asynchronous_workers_learn_and_rank_0_saves(tmp_path, run_here):
+    output = run([*KVSTORE, *TRAIN, "--mode=async", "--epochs=4", f"--checkpoint={tmp_path}"])
+    assert accuracy(output) > 0.85
+    assert accuracy(run_here("predict.py", tmp_path).out) == accuracy(output)
+
+
+def test_elastic_and_redis_modes_learn(run_here):
+    assert accuracy(run_here("train.py", "--mode=easgd", "--epochs=6").out) > 0.85
+    with redis_server() as (url, _), served(url):
+        first, late = (run_here("train.py", "--mode=async", "--store", url) for _ in range(2))
+    assert accuracy(first.out) == accuracy(late.out) > 0.85  # the schedule was over
+
+
 def test_predict_repeats_the_accuracy(alone, checkpoint, run_here):
     output = run_here("predict.py", checkpoint, "--show", 3).out
     assert accuracy(output) == accuracy(alone)
@@ -127,6 +141,7 @@ def test_xor_trains_on_a_server_and_answers_in_another_process(tmp_path, run_her
         (["train.py", "--data", "absent.npz"], "no file or folder"),
         (["train.py", "--optimizer", "adamm"], "Unknown optimizer 'adamm'"),
         (["train.py", "--batch-size", "0"], "--batch-size must be positive"),
+        (["train.py", "--mode", "easgd", "--accumulate", "2"], "needs --mode sync"),
         (["predict.py", "absent"], "no checkpoint"),
     ],
 )

@@ -1,6 +1,7 @@
 """What `--dry-run` prints."""
 
 import os
+import re
 import shlex
 
 from hvdgluon.launch.placement import host_of_each_slot, place
@@ -22,5 +23,6 @@ def describe_placement(spec: JobSpec) -> str:
     width = max(map(len, names))
     lines = [f"{host:{width}}  {', '.join(on_host)}" for host, on_host in names.items()]
     launcher = spec.cluster.launcher if spec.cluster else "local"
-    command = shlex.join(map(os.fspath, spec.command))
+    words = (re.sub(r"(://[^:/]*:).*@", r"\1***@", os.fspath(word)) for word in spec.command)
+    command = shlex.join(words)  # without a Redis URL's password
     return "\n".join([*lines, f"Each worker runs ({spec.backend}, {launcher}): {command}"])
