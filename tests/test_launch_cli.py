@@ -80,7 +80,6 @@ def test_launch_py_takes_mxnets_flags():
         ([*LAUNCH, "-n", "1", "--p3", "true"], 2, "--p3 is not supported"),
         ([*LAUNCH, "-n", "1", "--launcher", "ssh", "true"], 2, "Add -H"),
         ([*LAUNCH, "-n", "5", "-H", "a:2,b:2", "--dry-run", "true"], 2, "4 slots in all. Use -n 4"),
-        ([*LAUNCH, "-n", "1", "--dry-run", "true", "redis://:se@same@h"], 0, "redis://:***@h"),
         ([*LAUNCH, "-n", "1", "--dry-run", "--grace", "-1", "true"], 2, "grace period"),
     ],
 )
@@ -89,6 +88,11 @@ def test_errors_come_without_a_traceback(command, status, words):
     assert result.returncode == status
     assert words in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_dry_run_hides_a_password():
+    shown = execute(*LAUNCH, "-n", "1", "--dry-run", "true", "redis://:se@same@host").stdout
+    assert "redis://:***@host" in shown
 
 
 @pytest.mark.parametrize(
