@@ -122,12 +122,13 @@ def resume(folder: str, net: gluon.Block, trainer: Any, loader: Any, settings: d
         saved = hg.load_checkpoint(folder, net, trainer, loader)
     except FileNotFoundError:
         return 0
+    shown = "that Redis checkpoint" if "://" in folder else folder  # a URL may hold a password
     if not isinstance(saved, dict) or not saved.keys() >= {"steps", *settings}:
-        sys.exit(f"error: Another program saved {folder}. Choose another --checkpoint.")
+        sys.exit(f"error: Another program saved {shown}. Choose another --checkpoint.")
     for name, value in settings.items():
         if saved[name] != value:  # the saved schedule would silently win
             sys.exit(
-                f"error: {folder} holds a run whose --{name.replace('_', '-')} was "
+                f"error: {shown} holds a run whose --{name.replace('_', '-')} was "
                 f"{saved[name]}, not {value}. Repeat that, or choose another --checkpoint."
             )
     say(f"resumed after batch {saved['steps']}")

@@ -104,6 +104,13 @@ def test_readers_never_see_a_mixed_version(url, server):
     assert lasting == {b"kvstore:{busy}:weights", b"kvstore:{busy}:version"}
 
 
+def test_options_in_the_url_are_checked(url):
+    with pytest.raises(ValueError, match="options after"):
+        RedisStore(f"{url}?ssl_ca_cert=file")
+    store = RedisStore(f"{url}?decode_responses=True")
+    assert store.publish([np.ones(2)]) == store.fetch([np.zeros(2)])
+
+
 def test_an_abandoned_upload_expires(url, server):
     upload = bundles.upload(Connection(url), None, {"part": b"123"})
     assert 0 < server[1].ttl(upload.key) <= 300

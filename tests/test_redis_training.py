@@ -13,6 +13,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import mxnet as mx
 import numpy as np
 import pytest
 from async_models import SUM, Sums, assert_close, fit, optimizers, reference, seeded_mlp
@@ -24,7 +25,7 @@ from hvdgluon.asynchronous import redis_hub
 from kvstore import RedisStore
 from kvstore.redis import bundles
 from kvstore.redis import queue as queues
-from kvstore.redis.connection import Connection
+from kvstore.redis.connection import Connection, StoreError
 
 HERE = Path(__file__).parent
 
@@ -231,6 +232,57 @@ def test_the_primary_resumes_from_its_checkpoint_when_redis_loses_all(url, serve
     trainer = hg.Trainer(plain.collect_params(), *optimizers()["adam"])
     hg.load_checkpoint(tmp_path, plain, trainer)
     assert_close(fit(plain, trainer, data[5:]), reference("adam", data))
+
+
+@pytest.mark.parametrize("kind", ["sgd", "nag", "signum"])
+def test_a_failed_commit_is_not_applied_again_from_the_checkpoint(url, kind, tmp_path, monkeypatch):
+    def refuse(*_):
+        raise StoreError("full")
+
+    net, expected, optimizer = Sums(), Sums(), (kind, {"learning_rate": 1, "momentum": 0.5})
+    plain = mx.gluon.Trainer(expected.collect_params(), *optimizer)
+    for gradient in (1, 10):
+        expected.push(plain, gradient)
+    trainer = hg.AsyncTrainer(net.collect_params(), *optimizer, pull_every=9, store=url)
+    with pytest.raises(OSError, match="full"), served(url, checkpoint=tmp_path):
+        net.push(trainer, 1)
+        trainer.finish()
+        monkeypatch.setattr(queues.Queue, "commit", refuse)
+        net.push(trainer, 10)
+        wait_until(lambda: (tmp_path / "latest").exists())
+    monkeypatch.undo()
+    with served(url, checkpoint=tmp_path):
+        trainer.finish()
+    assert (net.value(), trainer.optimizer.num_update) == (expected.value(), 2)
+    # The checkpoint of the failure has the optimizer's state from before the update too.
+    net = Sums()
+    resumed = hg.Trainer(net.collect_params(), *optimizer)
+    hg.load_checkpoint(tmp_path / "checkpoint-000001", net, resumed)
+    net.push(resumed, 10)
+    assert net.value() == expected.value()
+
+
+def test_the_primary_saves_to_a_url_for_a_net_in_numpy_mode(url):
+    with served(url, checkpoint=f"{url}-saved"):
+        net, trainer = summing(url)
+        net.push(trainer, 3)
+    mx.npx.set_np()
+    try:
+        hg.load_checkpoint(f"{url}-saved", net := Sums())
+        assert mx.util.is_np_array()
+        assert net.value() == -3
+    finally:
+        mx.npx.reset_np()
+
+
+def test_a_class_that_the_primary_would_take_for_mxnets_is_refused(url):
+    schedule = type("CosineScheduler", (mx.lr_scheduler.LRScheduler,), {})()
+    for optimizer in (
+        type("SGD", (mx.optimizer.SGD,), {})(),
+        mx.optimizer.SGD(lr_scheduler=schedule),
+    ):
+        with pytest.raises(ValueError, match="another name"):
+            hg.AsyncTrainer(Sums().collect_params(), optimizer, store=url)
 
 
 def test_a_workers_checkpoint_moves_the_model_on_but_never_back(url, tmp_path):

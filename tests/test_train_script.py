@@ -95,6 +95,14 @@ def test_elastic_and_redis_modes_learn(run_here):
     assert accuracy(first.out) == accuracy(late.out) > 0.85  # the schedule was over
 
 
+def test_a_refused_redis_checkpoint_does_not_show_its_url(run_here):
+    with redis_server() as (url, _):
+        run_here("train.py", "--epochs=1", "--checkpoint", url)
+        with pytest.raises(SystemExit, match="--epochs was 1") as caught:
+            run_here("train.py", "--epochs=2", "--checkpoint", url)
+    assert url not in str(caught.value)
+
+
 def test_predict_repeats_the_accuracy(alone, checkpoint, run_here):
     output = run_here("predict.py", checkpoint, "--show", 3).out
     assert accuracy(output) == accuracy(alone)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+import mxnet as mx
 from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
@@ -18,6 +19,15 @@ Description = dict[str, Any]
 
 
 def of_optimizer(optimizer: Optimizer) -> Description:
+    for kind, module in (
+        (type(optimizer), mx.optimizer),
+        (type(optimizer.lr_scheduler), mx.lr_scheduler),
+    ):
+        if getattr(module, kind.__name__, kind) is not kind:
+            raise UsageError(
+                f"Through Redis only a class's name travels, so the primary would take MXNet's "
+                f"{kind.__name__} for yours. Give yours another name."
+            )
     arrays: dict[str, Any] = {}
     captured = attributes.capture(optimizer, settings.NOT_STATE)
     if attributes.leaves_out_code(captured):

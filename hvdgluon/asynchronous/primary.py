@@ -35,17 +35,14 @@ class Primary:
         self._model = FlatModel(optimizer, description.specs_of(described))
         self._untrained: dict[int, np.ndarray] = {}
         self._restore(snapshot)
+        self.committed = snapshot
+        """The model as Redis last had it. Any gradients applied since are still queued there."""
         self._waiting: dict[Queued, Bundle] = {}
         self._last_taken = b"0"
 
     @property
     def num_update(self) -> int:
         return self._model.optimizer.num_update
-
-    def snapshot(self) -> Snapshot:
-        snapshot = self._model.snapshot()
-        snapshot.weights.update(self._untrained)
-        return snapshot
 
     def replace(self, snapshot: Snapshot) -> None:
         self._restore(snapshot)
@@ -77,9 +74,11 @@ class Primary:
             queue.check_stamp(self._stamp)
 
     def _commit(self, answered: Answered) -> None:
-        upload = self._stored.upload(self.snapshot())
+        snapshot = self._model.snapshot()
+        snapshot.weights.update(self._untrained)
+        upload = self._stored.upload(snapshot)
         self._queue.commit(upload, self._stamp, self.version, answered)
-        self._stamp = upload.stamp
+        self._stamp, self.committed = upload.stamp, snapshot
 
     def _restore(self, snapshot: Snapshot) -> None:
         self._model.restore(snapshot)

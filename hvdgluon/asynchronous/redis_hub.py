@@ -169,7 +169,10 @@ class RedisHub(GradientHub):
             now = time.monotonic()
             last_served = now if self._queue.has_primary() else last_served
             absent = now - last_served
-            message = f"No primary has served {label} for {absent:.0f} s. Run `hvdgluon serve URL`."
+            message = (
+                f"No primary has served {label} for {absent:.0f} s. Run `hvdgluon serve` with that "
+                "URL, including the #name."
+            )
             if absent > _NO_PRIMARY_SECONDS:
                 raise JobError(message)
             if now - started > _NO_ANSWER_SECONDS:

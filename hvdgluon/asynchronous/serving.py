@@ -1,6 +1,5 @@
 """`hvdgluon serve`: a primary's life, from taking the lease to its last checkpoint."""
 
-import os
 import threading
 import time
 from contextlib import suppress
@@ -11,7 +10,7 @@ from hvdgluon.asynchronous.flat_model import Snapshot
 from hvdgluon.asynchronous.primary import POLL_SECONDS, Primary, Say
 from hvdgluon.asynchronous.stored import StoredModel
 from hvdgluon.checkpoints import files, independent
-from hvdgluon.checkpoints.folder import Folder
+from hvdgluon.checkpoints.api import Target, open_target
 from hvdgluon.errors import UsageError
 from hvdgluon.state import archive
 from hvdgluon.state.optimizer import describe_state
@@ -24,18 +23,18 @@ _KEPT = 3
 def serve(
     queue: Queue,
     average: int,
-    checkpoint: os.PathLike | None,
+    checkpoint: Target | None,
     checkpoint_seconds: float,
     stop: threading.Event,
     say: Say,
 ) -> None:
     """Until `stop` is set. The caller holds the lease."""
-    saved = _load(Folder(checkpoint)) if checkpoint else None
+    saved = _load(checkpoint) if checkpoint else None
     if saved:
         registered = queue.description() or queue.register(
             saved[0], StoredModel(queue.connection, saved[0]).upload(saved[1])
         )
-        description.check_same(saved[0], registered, f"Unlike {checkpoint}, Redis")
+        description.check_same(saved[0], registered, "Unlike the --checkpoint, Redis")
     say(f"Serving {queue.connection.label}.")
     while (described := queue.description()) is None:
         if stop.wait(POLL_SECONDS):
@@ -44,13 +43,13 @@ def serve(
     if saved and saved[1].num_update > primary.num_update:
         primary.replace(saved[1])
     say(f"The model has {len(described['names'])} tensors, and {primary.num_update} updates.")
-    saved_at, saved_version = time.monotonic(), None
+    saved_at, last_saved = time.monotonic(), None
 
     def save() -> None:
-        nonlocal saved_at, saved_version
-        if checkpoint and saved_version != primary.version:
-            _save(Folder(checkpoint), described, primary.snapshot())
-            saved_at, saved_version = time.monotonic(), primary.version
+        nonlocal saved_at, last_saved
+        if checkpoint and last_saved is not primary.committed:
+            _save(checkpoint, described, primary.committed)
+            saved_at, last_saved = time.monotonic(), primary.committed
 
     while not stop.is_set():
         try:
@@ -65,19 +64,20 @@ def serve(
     say(f"Stopped after {primary.num_update} updates.")
 
 
-def _save(folder: Folder, described: Description, snapshot: Snapshot) -> None:
+def _save(target: Target, described: Description, snapshot: Snapshot) -> None:
     order, trained = described["order"], {number for number, _ in described["trained"]}
     entries = [(n, described["names"][n], described["shapes"][n]) for n in order]
     optimizer = describe_state(snapshot.optimizer, None, entries, snapshot.counts, snapshot.states)
     multipliers = [snapshot.multipliers[number] for number in order]
     state = independent.state(optimizer, multipliers, [n not in trained for n in order])
     weights = files.weights_from({described["places"][n]: snapshot.weights[n] for n in order})
-    folder.write(files.pack(weights, archive.flatten(state | {"served": described})), _KEPT)
+    packed = files.pack(weights, archive.flatten(state | {"served": described}))
+    open_target(target).write(packed, _KEPT)
 
 
-def _load(folder: Folder) -> tuple[Description, Snapshot] | None:
+def _load(target: Target) -> tuple[Description, Snapshot] | None:
     try:
-        label, found = folder.read()
+        label, found = open_target(target).read()
     except FileNotFoundError:
         return None
     weights, state = files.unpack(label, files.verify(label, found))

@@ -8,6 +8,7 @@ from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+import mxnet as mx
 from mxnet.gluon import Block
 
 from hvdgluon.asynchronous.base import IndependentTrainer, SharedProgress
@@ -54,7 +55,7 @@ def save_checkpoint(
     _check_arguments(target, net, loader)
     if not isinstance(keep, Integral) or keep < 1:
         raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
-    store = _open(target)
+    store = open_target(target)
 
     def save(capture: Callable[[], tuple[bytes, dict[str, Any]]]) -> None:
         writer.finish()
@@ -103,7 +104,7 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     """
     call = "load_checkpoint"
     _check_arguments(target, net, loader)
-    progress, store = _progress_of(trainer), _open(target)
+    progress, store = _progress_of(trainer), open_target(target)
     group = progress.group if isinstance(progress, SharedProgress) else current_group()
 
     def read() -> tuple[str, dict[str, bytes]]:
@@ -111,7 +112,7 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
         label, found = store.read()
         return label, files.verify(label, found)
 
-    weights, state = files.unpack(*(group.on_root(read, call) if group else read()))
+    weights, state = _unpack(*(group.on_root(read, call) if group else read()))
     restores: list[Callable[[], None]] = []
     with ExitStack() as undo:
         problem = None
@@ -141,13 +142,24 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     return state["extra"]
 
 
+def _unpack(label: str, found: dict[str, bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
+    try:
+        return files.unpack(label, found)
+    except mx.MXNetError:
+        if not mx.util.is_np_shape():
+            raise
+    # A Redis primary never runs in NumPy mode, and MXNet reads a file only in the mode it wrote it.
+    with mx.util.np_array(False), mx.util.np_shape(False):
+        return files.unpack(label, found)
+
+
 def _progress_of(trainer: Any) -> Progress | SharedProgress | None:
     if isinstance(trainer, IndependentTrainer):
         return SharedProgress(trainer)
     return None if trainer is None else progress_of(trainer)
 
 
-def _open(target: Target) -> "Folder | RedisCheckpoints":
+def open_target(target: Target) -> "Folder | RedisCheckpoints":
     if "://" not in str(target):
         return Folder(target)
     from hvdgluon.checkpoints.in_redis import RedisCheckpoints  # only now is redis-py needed

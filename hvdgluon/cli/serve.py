@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -24,7 +23,10 @@ def serve(
         int, typer.Option(min=1, metavar="N", help="Update with the mean of N workers' gradients.")
     ] = 1,
     checkpoint: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Save the model here, and resume from here.")
+        str | None,
+        typer.Option(
+            metavar="DIR", help="Save the model to this folder or URL, and resume from it."
+        ),
     ] = None,
     checkpoint_every: Annotated[
         float, typer.Option(min=0, metavar="SECONDS", help="The time between saves.")

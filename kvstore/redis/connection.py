@@ -46,6 +46,15 @@ class Connection:
                 "That is not a Redis URL. Write redis://[:PASSWORD@]HOST[:PORT][/DB][#NAME], or "
                 "rediss:// for TLS, with any / # ? or @ in the password percent-encoded."
             ) from None
+        pool = self.client.connection_pool
+        pool.connection_kwargs["decode_responses"] = False  # the URL may be another program's too
+        try:
+            pool.connection_class(**pool.connection_kwargs)  # this does not connect yet
+        except (TypeError, ValueError, redis.RedisError):
+            raise ValueError(
+                "redis-py does not accept the options after the Redis URL's ?. Check their "
+                "spelling, and write rediss:// for the ssl_ ones."
+            ) from None
         if name is not None and (not isinstance(name, str) or not name):
             raise ValueError('The store\'s name must be text, such as "resnet".')
         self.name = name if name is not None else unquote(parts.fragment) or _DEFAULT_NAME
