@@ -12,7 +12,8 @@ import numpy as np
 from mxnet.gluon import Block, nn
 
 from hvdgluon.data.datasets.user_code import call_user_function, names_a_function
-from hvdgluon.errors import HvdgluonError, UsageError
+from hvdgluon.errors import UsageError
+from hvdgluon.zoo import load_zoo
 
 Shape = tuple[int, ...]
 
@@ -130,6 +131,11 @@ def is_built_in(name: str) -> bool:
     return name in _BUILT_IN
 
 
+def usual_shape(name: str) -> Shape:
+    """A sample's shape, where there is no data to tell it."""
+    return (784,) if is_built_in(name) or names_a_function(name) else (3, 32, 32)
+
+
 def _user_model(target: str, shape: Shape, classes: int) -> Block:
     net = call_user_function(target, classes=classes, num_classes=classes, shape=shape)
     if not isinstance(net, Block):
@@ -151,15 +157,7 @@ def _zoo_candidates(name: str, shape: Shape, classes: int) -> Iterator[Block]:
 
 
 def _zoo_builder(name: str) -> Callable[[int], Block]:
-    try:
-        from gluoncv import model_zoo  # takes seconds, so only when needed
-    except (ImportError, RuntimeError) as error:
-        raise HvdgluonError(
-            f"Model {name!r} is not one of {', '.join(_BUILT_IN)}, and GluonCV's zoo did not "
-            f"load: {error}. GluonCV needs libGL (or opencv-python-headless in place of "
-            "opencv-python), and refuses to load beside PyTorch 2."
-        ) from error
-
+    model_zoo = load_zoo()
     zoo_names = list(model_zoo.get_model_list())
     classifiers = list(filter(_CLASSIFIER.match, zoo_names))
     if name.lower() in classifiers:

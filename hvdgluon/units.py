@@ -2,6 +2,7 @@
 
 import math
 import re
+from decimal import Decimal
 
 from hvdgluon.errors import UsageError
 
@@ -10,6 +11,27 @@ _BANDWIDTH = re.compile(
     r"(?P<unit>bits?|bytes?|b|)(?P<per_second>ps|/s|/sec|)",
     re.IGNORECASE | re.ASCII,
 )
+# A comma must stand before three digits: "1,5" may mean 1.5.
+_QUANTITY = re.compile(
+    r"(?P<number>([1-9]\d{0,2}([,_]\d{3})+|\d+|(?=\.\d))(\.\d*)?(e[-+]?\d{1,3})?)\s*(?P<unit>.*)",
+    re.IGNORECASE | re.ASCII,
+)
+_POWERS_OF_COUNTS = {
+    "": 0,
+    **dict.fromkeys(("k", "thousand"), 1),
+    **dict.fromkeys(("m", "million"), 2),
+    **dict.fromkeys(("g", "b", "bn", "billion"), 3),
+    **dict.fromkeys(("t", "trillion"), 4),
+}
+_SECONDS = {
+    **dict.fromkeys(("ns", "nsec", "nanosecond"), 1e-9),
+    **dict.fromkeys(("us", "\N{GREEK SMALL LETTER MU}s", "usec", "microsecond"), 1e-6),
+    **dict.fromkeys(("ms", "msec", "millisecond"), 1e-3),
+    **dict.fromkeys(("s", "sec", "second"), 1.0),
+    **dict.fromkeys(("min", "minute"), 60.0),
+    **dict.fromkeys(("h", "hr", "hour"), 3600.0),
+}
+_CURRENCIES = "$€£¥"
 _PREFIXES = ("", "k", "M", "G", "T")
 _EXAMPLES = "such as 100Mbit, 10 Gbps or 1.25GB/s"
 
@@ -40,6 +62,63 @@ def format_bandwidth(bits_per_second: float) -> str:
     rounded = float(f"{bits_per_second:g}")  # first, or 999,999,999 would be 1000Mbit
     power = sum(rounded >= 1000**step for step in range(1, len(_PREFIXES)))
     return f"{rounded / 1000**power:g}{_PREFIXES[power]}bit"
+
+
+def parse_count(text: str) -> int:
+    """Such as `250M`, `2.5e8` or `7B`."""
+    number, unit = _split(text)
+    if number is not None and (size := re.fullmatch(r"([kmgt])i?b", unit)):
+        scale = (1024 if "i" in unit else 1000) ** _POWERS_OF_COUNTS[size[1]]
+        raise UsageError(
+            f"{text!r} is ambiguous. Write {number}{size[1].upper()} for that many, or "
+            f"{number * scale / 4:.0f} for the float32 values in that many bytes."
+        )
+    if number is not None and unit in _POWERS_OF_COUNTS:
+        count = number * 1000 ** _POWERS_OF_COUNTS[unit]
+        if 1 <= count <= 10**15 and count == int(count):
+            return int(count)
+    raise UsageError(
+        f"{text!r} is not a count. Give a whole number from 1, as in 40, 250M or 2.5e8."
+    )
+
+
+def parse_seconds(text: str, *, zero: bool = False) -> float:
+    number, unit = _split(text)
+    if number == 0 and zero:
+        return 0.0
+    if number and unit in ("", "m"):
+        longer = f"{number}min for minutes" if unit else f"{number}s for seconds"
+        raise UsageError(f"{text!r} is ambiguous. Write {longer}, or {number}ms for milliseconds.")
+    scale = _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s"))
+    if number and scale and 1e-9 <= float(number) * scale <= 1e9:
+        return float(number) * scale
+    raise UsageError(f"{text!r} is not a time above zero. Give one such as 50ms or 1.2s.")
+
+
+def parse_price(text: str) -> float:
+    """For one hour, in any currency."""
+    number, unit = _split(text.strip().lstrip(_CURRENCIES))
+    hourly = re.fullmatch(r"((/|per) ?(h|hr|hour))?", unit.lstrip(_CURRENCIES + " "))
+    if number is None or not hourly or number > 10**12:
+        raise UsageError(f"{text!r} is not an hourly price. Give one such as 3.06.")
+    return float(number)
+
+
+def format_bytes(count: float) -> str:
+    rounded = float(f"{count:.3g}")
+    power = sum(rounded >= 1000**step for step in range(1, len(_PREFIXES)))
+    return f"{rounded / 1000**power:,g} {_PREFIXES[power]}B"
+
+
+def format_seconds(seconds: float) -> str:
+    rounded = float(f"{seconds:.3g}")
+    return f"{rounded:,g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
+
+
+def _split(text: str) -> tuple[Decimal | None, str]:
+    if not (match := _QUANTITY.fullmatch(text.strip())):
+        return None, ""
+    return Decimal(re.sub("[,_]", "", match["number"])), match["unit"].casefold()
 
 
 def _bits_in_unit(prefix: str, unit: str, per_second: str) -> int | None:

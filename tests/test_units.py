@@ -5,7 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hvdgluon.errors import UsageError
-from hvdgluon.units import format_bandwidth, parse_bandwidth
+from hvdgluon.units import (
+    format_bandwidth,
+    parse_bandwidth,
+    parse_count,
+    parse_price,
+    parse_seconds,
+)
 
 
 @pytest.mark.parametrize(
@@ -61,3 +67,49 @@ def test_any_text_is_read_or_refused(text):
         assert repr(text) in str(error)
     else:
         assert 0 < bits < float("inf")
+
+
+@pytest.mark.parametrize(
+    ("parse", "value", "spellings"),
+    [
+        (parse_count, 250_000_000, "250M|250m|2.5e8|2.5E+8|.25B|250 million|250,000,000|250_000k"),
+        (parse_count, 1_100_000, "1.1M| 1100000\n"),
+        (parse_seconds, 0.05, "50ms|50 MS|0.05s|5e-2 seconds|50000us|50,000 µs|50 msecs"),
+        (parse_seconds, 90, "1.5min|90 sec"),
+        (parse_price, 3.06, "3.06|$3.06|3.06/h|€ 3.06 per hour|3.06 $/hr"),
+    ],
+)
+def test_other_quantities(parse, value, spellings):
+    for text in spellings.split("|"):
+        assert parse(text) == pytest.approx(value), text
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "readings"),
+    [
+        (parse_seconds, "10", "10s .* 10ms"),
+        (parse_seconds, "5m", "5min .* 5ms"),
+        (parse_count, "100MB", "100M .* 25000000 "),
+    ],
+)
+def test_other_ambiguous_quantities_show_both_readings(parse, text, readings):
+    with pytest.raises(UsageError, match=f"ambiguous.* {readings}"):
+        parse(text)
+
+
+@pytest.mark.parametrize("parse", [parse_count, parse_seconds, parse_price])
+@pytest.mark.parametrize("text", ["", "-1", "nan", "inf", "1,5M", "1,5s", "3,06", "1e999", "3/day"])
+def test_what_is_no_quantity_is_refused(parse, text):
+    with pytest.raises(UsageError):
+        parse(text)
+
+
+@given(st.text() | st.from_regex(r"[0-9.,e]{1,7} ?(k|M|B|MB|ms|s|/h)?", fullmatch=True))
+def test_any_text_is_a_finite_quantity_or_refused(text):
+    for parse in (parse_count, parse_seconds, parse_price):
+        try:
+            value = parse(text)
+        except UsageError as error:
+            assert repr(text) in str(error)
+        else:
+            assert 0 <= value < float("inf")

@@ -10,6 +10,7 @@ import typer
 from hvdgluon.cli.bench import bench
 from hvdgluon.cli.compare import compare
 from hvdgluon.cli.doctor import doctor
+from hvdgluon.cli.plan import plan
 from hvdgluon.cli.run import COMMAND_TAKES_THE_REST, launch, run
 from hvdgluon.cli.serve import serve
 from hvdgluon.cli.setup import setup
@@ -29,6 +30,7 @@ def _new_app() -> typer.Typer:
 app = _new_app()
 app.command(context_settings=COMMAND_TAKES_THE_REST)(run)
 app.command()(compare)
+app.command()(plan)
 app.command()(bench)
 app.command()(serve)
 app.command()(doctor)

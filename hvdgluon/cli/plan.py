@@ -1,0 +1,124 @@
+"""`hvdgluon plan`."""
+
+import json as json_text
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from hvdgluon.errors import UsageError
+from hvdgluon.lists import parse_counts
+from hvdgluon.units import parse_bandwidth, parse_count, parse_price, parse_seconds
+
+Value = TypeVar("Value")
+
+
+def _text(metavar: str, help: str) -> Any:
+    return typer.Option(metavar=metavar, help=help)
+
+
+def plan(
+    params: Annotated[str | None, _text("COUNT", "Trainable weights, such as 250M.")] = None,
+    model: Annotated[str | None, _text("NAME", "Count and time this model here instead.")] = None,
+    results: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="FILE", help="Or take all from a results.json of compare."),
+    ] = None,
+    step_time: Annotated[
+        str | None, _text("TIME", "One worker's step alone, such as 50ms.")
+    ] = None,
+    workers: Annotated[str | None, _text("COUNT", "Hosts with one worker each.")] = None,
+    bandwidth: Annotated[str | None, _text("RATE", "Each host's link, such as 10Gbit.")] = None,
+    servers: Annotated[str | None, _text("COUNT", "Dedicated. Default: those needed.")] = None,
+    batch_size: Annotated[str | None, _text("COUNT", "Of one worker. Default: 32.")] = None,
+    shape: Annotated[str | None, _text("SIZES", "A sample for --model, as 3,224,224.")] = None,
+    fabric: Annotated[str | None, _text("RATE", "All that the network carries at once.")] = None,
+    latency: Annotated[str | None, _text("TIME", "Of one message. Default: 50us.")] = None,
+    sum_rate: Annotated[str | None, _text("COUNT", "Values a server adds a second.")] = None,
+    update_rate: Annotated[str | None, _text("COUNT", "Weights it updates a second.")] = None,
+    worker_price: Annotated[str | None, _text("PRICE", "Of a worker's host for an hour.")] = None,
+    server_price: Annotated[str | None, _text("PRICE", "Default: a worker's.")] = None,
+    gpu_server_price: Annotated[str | None, _text("PRICE", "Default: a worker's.")] = None,
+    plot: Annotated[Path | None, _text("FILE", "Draw the curves: .png, .svg or .pdf.")] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
+) -> None:
+    """Predict step time, bottleneck and cost for allreduce and for parameter servers."""
+    from hvdgluon.compare.results import RESULTS_FILE, read_results
+    from hvdgluon.planner import measured
+    from hvdgluon.planner.model import Problem
+    from hvdgluon.planner.plan import make_plan
+    from hvdgluon.planner.prices import Prices
+    from hvdgluon.planner.text import print_plan
+
+    if [params, model, results].count(None) != 2:
+        raise UsageError("Give one of --params 250M, --model NAME and --from results.json.")
+    if shape and not model:
+        raise UsageError("--shape describes a sample for --model. Leave it out.")
+    if worker_price is None and (server_price, gpu_server_price) != (None, None):
+        raise UsageError("A cost needs --worker-price too.")
+    parameters = _read("--params", params, parse_count)
+    seconds = _read("--step-time", step_time, parse_seconds)
+    worker_count = _read("--workers", workers, parse_count)
+    server_count = _read("--servers", servers, parse_count)
+    link = _read("--bandwidth", bandwidth, _parse_link)
+    batch = _read("--batch-size", batch_size, parse_count)
+    optional: dict[str, Any] = {
+        "fabric": _read("--fabric", fabric, _parse_link),
+        "latency": _read("--latency", latency, lambda text: parse_seconds(text, zero=True)),
+        "sum_rate": _read("--sum-rate", sum_rate, parse_count),
+        "update_rate": _read("--update-rate", update_rate, parse_count),
+    }
+    prices = None
+    if (hourly := _read("--worker-price", worker_price, parse_price)) is not None:
+        plain = _read("--server-price", server_price, parse_price)
+        gpu = _read("--gpu-server-price", gpu_server_price, parse_price)
+        prices = Prices(hourly, hourly if plain is None else plain, hourly if gpu is None else gpu)
+
+    found = measured.Measured()
+    if results:
+        path = results / RESULTS_FILE if results.is_dir() else results
+        found = measured.from_results(read_results(path))
+    worker_count = _needed("--workers 8", worker_count or found.workers)
+    link = _needed("--bandwidth 10Gbit", link or found.link)
+    if model:  # slow, so after every other check
+        sample = parse_counts("--shape", shape) if shape else None
+        found = measured.from_model(
+            model, sample, batch or int(found.batch_size), timed=not seconds
+        )
+    problem = Problem(
+        _needed("--params 250M", parameters or found.parameters),
+        _needed("--step-time 50ms", seconds or found.step_seconds(batch or found.batch_size)),
+        link,
+        batch or found.batch_size,
+        engines=found.engines,
+        **{name: value for name, value in optional.items() if value is not None},
+    )
+    made = make_plan(problem, worker_count, server_count, prices, found.notes)
+    if plot:
+        from hvdgluon.planner.plot import save_plot  # matplotlib is slow to import
+
+        save_plot(made, plot)
+    if json:
+        print(json_text.dumps(made.as_json(), indent=2, allow_nan=False))
+    else:
+        print_plan(made)
+
+
+def _read(option: str, text: str | None, parse: Callable[[str], Value]) -> Value | None:
+    try:
+        return None if text is None else parse(text)
+    except UsageError as error:
+        raise UsageError(f"{option}: {error}") from None
+
+
+def _parse_link(text: str) -> float:
+    if not 1 <= (bits := parse_bandwidth(text)) <= 1e18:
+        raise UsageError(f"No link has a rate of {text!r}. Give one such as 10Gbit.")
+    return bits / 8
+
+
+def _needed(example: str, value: Value | None) -> Value:
+    if value is None:
+        raise UsageError(f"The plan needs {example.split()[0]}. Add it, as in {example}.")
+    return value

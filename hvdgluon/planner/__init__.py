@@ -1,0 +1,1 @@
+"""Predicting what a cluster would do. Only `--model` makes it import MXNet."""

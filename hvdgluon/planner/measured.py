@@ -1,0 +1,120 @@
+"""What the planner can learn from a `results.json`, or from a model on this machine."""
+
+import statistics
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from hvdgluon.compare.results import Results, RunResult
+from hvdgluon.planner.model import Architecture, Engines, Problem, predict
+
+_TIMING_SECONDS = 1
+_CLASSES = 10
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Defaults for what the user leaves out. `notes` say where they come from."""
+
+    parameters: int | None = None
+    batch_size: float = Problem.batch_size
+    compute_seconds: float | None = None
+    update_seconds: float = 0
+    workers: int | None = None
+    link: float | None = None
+    engines: Engines = field(default_factory=Engines)
+    notes: list[str] = field(default_factory=list)
+
+    def step_seconds(self, batch_size: float) -> float | None:
+        if self.compute_seconds is None:
+            return None
+        return self.compute_seconds * batch_size / self.batch_size + self.update_seconds
+
+
+def from_results(results: Results) -> Measured:
+    good = [run for run in results.runs if not run.error and run.step_ms]
+    ours = [run for run in good if is_modelled(run) and run.compute_ms]
+    # The largest job that had a core for each worker, or else the smallest.
+    typical = min(
+        ours, key=lambda run: (max(run.workers, results.cores), -run.workers), default=None
+    )
+    alone = next((run for run in good if run.backend == "local"), None)
+    found = Measured(results.parameters, workers=max((run.workers for run in good), default=None))
+    if typical:
+        found = replace(
+            found,
+            batch_size=results.training.batch_size / typical.workers,
+            compute_seconds=(typical.compute_ms or 0) / 1000,
+            update_seconds=typical.time_ms.get("update", 0) / 1000,
+        )
+    elif alone:
+        seconds = (alone.step_ms or 0) / 1000
+        found = replace(found, batch_size=results.training.batch_size, compute_seconds=seconds)
+    links = [run.bandwidth / 8 for run in good if run.bandwidth]
+    calibrating = [run for run in ours if run.bandwidth and results.training.straggler == 1]
+    engines, notes = calibrate(found, results.training.batch_size, calibrating)
+    return replace(found, link=min(links, default=None), engines=engines, notes=notes)
+
+
+def is_modelled(run: RunResult) -> bool:
+    return run.mode == "sync" and not run.stock and not run.shared_memory
+
+
+def architecture_of(run: RunResult) -> Architecture:
+    return "dedicated" if run.backend == "kvstore" else "allreduce"
+
+
+def calibrate(
+    found: Measured, global_batch: int, runs: Sequence[RunResult]
+) -> tuple[Engines, list[str]]:
+    """Each engine's share of the link's rate, from the runs that spent most of a step on links."""
+    shares: dict[Architecture, list[float]] = {"allreduce": [], "dedicated": []}
+    for run in runs:
+        alone = found.step_seconds(global_batch / run.workers) or 0
+        ideal = Problem(
+            found.parameters or 0, alone, (run.bandwidth or 0) / 8, engines=Engines(1, 1)
+        )
+        expected = predict(ideal, architecture_of(run), run.workers, run.servers)
+        fixed, measured = alone + expected.seconds["latency"], (run.step_ms or 0) / 1000
+        if expected.bottleneck.endswith("link") and measured > 2 * fixed:
+            shares[expected.architecture].append(
+                (expected.step_seconds - fixed) / (measured - fixed)
+            )
+    default, notes, fitted = Engines(), [], {}
+    for name, engine, values in (
+        ("allreduce_efficiency", "Horovod", shares["allreduce"]),
+        ("server_efficiency", "The kvstore", shares["dedicated"]),
+    ):
+        if values:
+            fitted[name] = share = statistics.median(values)
+            notes.append(f"{engine} reached {share:.0%} of the link's rate (runs: {len(values)}).")
+        else:
+            notes.append(f"{engine} is not calibrated: no sync run of it was held back by a link.")
+    return replace(default, **fitted), notes
+
+
+def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed: bool) -> Measured:
+    import mxnet as mx
+
+    from hvdgluon.models import build_model, usual_shape
+
+    sample = tuple(shape or usual_shape(name))
+    net = build_model(name, sample, _CLASSES)
+    trained = (param for param in net.collect_params().values() if param.grad_req != "null")
+    found = Measured(sum(param.data().size for param in trained), batch_size)
+    notes = [f"{name} was built for samples of shape {sample} and {_CLASSES} classes."]
+    if not timed:
+        return replace(found, notes=notes)
+    batch = mx.nd.random.uniform(shape=(batch_size, *sample))
+    seconds: list[float] = []
+    while len(seconds) < 3 or sum(seconds[1:]) < _TIMING_SECONDS:
+        began = time.perf_counter()
+        with mx.autograd.record():
+            scores = net(batch)
+        scores.backward()
+        mx.nd.waitall()
+        seconds.append(time.perf_counter() - began)
+    notes.append(
+        "Forward and backward were timed on this CPU. For other devices, give --step-time."
+    )
+    return replace(found, compute_seconds=statistics.median(seconds[1:]), notes=notes)
