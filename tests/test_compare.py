@@ -1,19 +1,24 @@
 import io
 import json
 import math
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import needs
 import pytest
 from rich.console import Console
 
+from hvdgluon.compare import earlier
 from hvdgluon.compare.comparison import run_comparison
-from hvdgluon.compare.measure import median_step_seconds
+from hvdgluon.compare.measure import block_rates
 from hvdgluon.compare.results import read_results, write_results
-from hvdgluon.compare.settings import Training, standard_runs
+from hvdgluon.compare.settings import Training, parse_modes, plan_runs
 from hvdgluon.compare.table import print_table
+from hvdgluon.compare.workspace import RankReport, Workspace
 from hvdgluon.errors import UsageError
 
 SAMPLE = Path(__file__).parent / "samples" / "results-1.json"
@@ -73,7 +78,7 @@ def test_only_the_shared_memory_row_bypasses_the_engines(comparison):
 
 
 def test_separate_hosts_have_no_shared_memory_row():
-    assert [run.name for run in standard_runs(2, 1, one_host=False)] == ENGINE_RUNS
+    assert [run.name for run in plan_runs([2], [1], [1e8])] == ENGINE_RUNS
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -89,6 +94,93 @@ def test_each_run_learns_what_the_reference_learns(comparison, name):
     assert 0 < history[0]["elapsed_seconds"] < history[-1]["elapsed_seconds"]
     assert history[0]["loss"] == pytest.approx(runs["reference"]["history"][0]["loss"], rel=1e-3)
     assert history[-1]["loss"] < history[0]["loss"] / 5
+    slowest, fastest = run["samples_per_second_range"]
+    assert slowest <= run["samples_per_second"] <= fastest
+    assert min(run["time_ms"].values()) >= 0
+    assert ("communicate" in run["time_ms"]) != run["stock"]
+
+
+def test_the_kernel_counts_each_runs_bytes(comparison):
+    size = 4 * comparison[1]["parameters"]
+    runs = {run["name"]: run for run in comparison[1]["runs"]}
+    for name in ENGINE_RUNS:
+        for direction in ("bytes_sent", "bytes_received"):
+            assert runs[name][direction] == pytest.approx(size, rel=0.1), name
+        loads = [2 * size] * runs[name]["servers"]
+        assert runs[name]["server_bytes"] == pytest.approx(loads, rel=0.1)
+    assert runs["hvdgluon-shared"]["bytes_sent"] < size / 20
+
+
+def test_the_other_modes_learn_behind_links_and_beside_a_straggler(tmp_path):
+    needs.need_lab()
+    modes = "server-update,fp16,async,EASGD,redis"
+    options = ["--servers=2", "--bandwidth=1Gbit", "--straggler=3", "--epochs=3", "--modes", modes]
+    done = compare(*options, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = read_results(tmp_path / "results" / "results.json")
+    runs, size = {run.mode: run for run in results.runs}, 4 * results.parameters
+    assert min(run.accuracy for run in results.runs) > 0.85
+    assert runs["server-update"].path.startswith("kvstore-servers")
+    assert runs["server-update"].max_weight_error < 1e-5 < runs["async"].max_weight_error
+    assert runs["server-update"].server_bytes == pytest.approx([size, size], rel=0.1)
+    assert runs["fp16"].bytes_sent == pytest.approx(size / 2, rel=0.1)
+    assert runs["easgd"].bytes_sent == pytest.approx(size / 4, rel=0.25)
+    assert runs["redis"].server_bytes == pytest.approx([2 * size], rel=0.1)
+    for mode in ("async", "redis"):  # each share of each batch was pushed once
+        assert sum(runs[mode].staleness.values()) == 3 * 22 * 2
+    assert "On 1Gbit links" in (tmp_path / "results" / "report.html").read_text()
+
+
+def test_an_interrupted_comparison_goes_on_from_its_finished_runs(tmp_path):
+    options, path = ["--epochs=1", "--modes=server-update"], tmp_path / "results" / "results.json"
+    command = ["hvdgluon", "compare", *options]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
+        assert any(line.startswith("[2/2]") for line in first.stderr)
+        first.send_signal(signal.SIGINT)
+        assert "The same command goes on" in (said := first.stderr.read())
+    assert (first.returncode, "Traceback" in said) == (130, False)
+    before = read_results(path)
+    assert (len(before.runs), before.unfinished) == (1, 1)
+    assert "Unfinished" in path.with_name("report.html").read_text()
+
+    assert "Kept 1 finished" in compare(*options, cwd=tmp_path).stderr
+    after = read_results(path)
+    assert (after.runs[0], after.unfinished) == (before.runs[0], 0)
+    assert 0 < after.runs[1].max_weight_error < 1e-5
+    assert sorted(file.name for file in path.parent.iterdir()) == ["report.html", "results.json"]
+
+
+def test_runs_of_other_conditions_are_set_aside_and_not_reused(tmp_path):
+    path, results = tmp_path / "results.json", read_results(SAMPLE)
+    results.runs[2] = replace(results.runs[2], error="failed")
+    write_results(results, path)
+    runs = plan_runs([2, 4], [1])
+    kept = earlier.finished_runs(path, results, runs)
+    assert [run.name for run in kept.values()] == [f"{ENGINE_RUNS[n]} w2" for n in (0, 2, 3)]
+    for change in ({"fingerprint": "other"}, {"cores": 9}, {"training": replace(TRAINING, seed=1)}):
+        assert earlier.finished_runs(path, replace(results, **change), runs) == {}
+    assert earlier.set_aside(path, kept=4) is None
+    assert earlier.set_aside(path, kept=3).read_bytes() == path.read_bytes()
+    path.write_text('{"format": 2}')
+    assert earlier.set_aside(path, kept=0).name == "results.2.json"
+
+
+def test_lists_make_one_run_for_each_setting_that_differs():
+    runs = plan_runs([4, 1, 4], [1, 2], [None, 1e8], parse_modes(["all"]))
+    assert len({run.name for run in runs}) == len({run.setting for run in runs}) == len(runs) == 78
+    assert {"hvdgluon-kvstore w4 s2 100Mbit", "hvdgluon-redis w1"} < {run.name for run in runs}
+    assert not any(run.stock for run in plan_runs([2], [1], stock=False))
+    assert parse_modes(["Server-side update", "compression", "FP16"]) == [
+        "server-update",
+        "fp16",
+        "powersgd",
+    ]
+
+
+def test_each_share_of_a_batch_is_claimed_once(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        claims = pool.map(lambda _: list(Workspace(tmp_path).claim(0, 5000)), range(4))
+    assert sorted(number for own in claims for number in own) == list(range(5000))
 
 
 def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
@@ -97,7 +189,7 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
     code.write_text(USER_CODE)
     training = replace(TRAINING, model=f"{code}:model", data=f"{code}:data")
 
-    runs = [standard_runs(1, 1)[0], replace(standard_runs(2, 1)[0], name="next")]
+    runs = [plan_runs([1], [1])[0], replace(plan_runs([2], [1])[0], name="next")]
 
     results = run_comparison(training, runs, tmp_path)
 
@@ -117,7 +209,10 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
     [
         (["--data", "digit"], "Did you mean digits"),
         (["--model", "absent:net"], "no module 'absent'"),
-        (["--workers", "0"], "--workers must be at least 1"),
+        (["--workers", "0"], "--workers takes whole numbers from 1"),
+        (["--servers", "1,,2"], "--servers takes whole numbers"),
+        (["--modes", "sync,asink"], "There is no mode 'asink'"),
+        (["--straggler", "0.5"], "how many times slower"),
         (["--workers", "3", "--batch-size", "2"], "Raise --batch-size"),
         (["--bandwidth", "fast"], "100Mbit"),
         (["--lr", "nan"], "--lr must be a positive number"),
@@ -134,23 +229,33 @@ def test_bad_input_fails_before_any_run(tmp_path, options, message):
 def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="Choose another --out"):
-        run_comparison(TRAINING, [], tmp_path / "file", progress=pytest.fail)
+        run_comparison(TRAINING, [], tmp_path / "file", observer=pytest.fail)
     with pytest.raises(UsageError, match="Lower --batch-size"):
-        run_comparison(replace(TRAINING, batch_size=5000), [], tmp_path, progress=pytest.fail)
+        run_comparison(replace(TRAINING, batch_size=5000), [], tmp_path, observer=pytest.fail)
 
 
-def test_warm_up_is_left_out_of_the_step_time():
-    assert median_step_seconds([9.0] * 10 + [1.0, 2.0, 3.0] * 4) == 2.0
-    assert median_step_seconds([9.0]) == 9.0
+def test_rank_0_times_a_synchronous_run_and_each_rank_its_own_part_of_another():
+    def rank(*seconds):
+        return RankReport(1, [], [], step_seconds=seconds, step_samples=[8] * len(seconds))
+
+    assert block_rates([rank(1, 2), rank(9, 2)], synchronous=True) == [16, 8]
+    assert block_rates([rank(1, 2), rank(8), rank()], synchronous=False) == [9, 5]
 
 
-def test_format_1_is_read_and_written_with_only_fields_added(tmp_path):
-    results = read_results(SAMPLE)
-    assert [run.name for run in results.runs] == ["reference", *ENGINE_RUNS]
-    write_results(results, tmp_path / "results.json")
-    expected = json.loads(SAMPLE.read_text()) | {"bandwidth": None}
-    expected["runs"] = [run | {"shared_memory": False, "path": None} for run in expected["runs"]]
-    assert json.loads((tmp_path / "results.json").read_text()) == expected
+@pytest.mark.parametrize("name", ["results-1.json", "results-1-sweep.json"])
+def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return (
+            len(new) == len(old) and all(map(holds, new, old)) if type(old) is list else new == old
+        )
+
+    sample = SAMPLE.with_name(name)
+    write_results(read_results(sample), tmp_path / "results.json")
+    assert holds(
+        json.loads((tmp_path / "results.json").read_text()), json.loads(sample.read_text())
+    )
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
 
 

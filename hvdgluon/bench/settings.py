@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from hvdgluon.errors import UsageError
+from hvdgluon.lists import split_names
 
 # Small rates: the weights must stay in a normal range for any number of steps.
 OPTIMIZERS = {
@@ -42,22 +43,6 @@ class Settings:
 def require_at_least(option: str, value: int, least: int) -> None:
     if value < least:
         raise UsageError(f"{option} must be at least {least}, not {value}.")
-
-
-def split_names(option: str, text: str | None) -> list[str]:
-    """The distinct items of a comma list, in order. An absent option has none."""
-    if text is None:
-        return []
-    names = [name.strip() for name in text.split(",")]
-    if not all(names):
-        raise UsageError(f"{option} has an empty item in {text!r}. Put one comma between items.")
-    return list(dict.fromkeys(names))
-
-
-def parse_counts(option: str, text: str) -> list[int]:
-    if not re.fullmatch(r"[1-9][0-9]*(, ?[1-9][0-9]*)*", text):
-        raise UsageError(f"{option} takes whole numbers from 1, with commas between, not {text!r}.")
-    return [int(word) for word in text.split(",")]
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -9,7 +9,6 @@ from hvdgluon.bench.live_job import Message
 from hvdgluon.bench.memory import Memory, measure_memory
 from hvdgluon.bench.settings import OPTIMIZERS, Settings, require_at_least
 from hvdgluon.bench.turns import Arena, Spread, Timing, Turn, speed_up, spread
-from hvdgluon.data.datasets.user_code import names_a_function
 from hvdgluon.errors import JobError, UsageError
 
 FASTEST_STOCK = "fastest-stock"
@@ -47,12 +46,12 @@ def plan_workloads(
     require_at_least("--batch-size", batch_size, 1)
     if unknown := [name for name in optimizers if name not in OPTIMIZERS]:
         raise UsageError(f"--optimizer takes {' or '.join(OPTIMIZERS)}, not {unknown[0]!r}.")
-    from hvdgluon.models import build_model, is_built_in  # slow, so after the quick checks
+    # Slow, so after the quick checks.
+    from hvdgluon.models import build_model, is_built_in, usual_shape
 
     workloads = []
     for model in models:
-        flat = is_built_in(model) or names_a_function(model)
-        sample = tuple(shape or ((784,) if flat else (3, 32, 32)))
+        sample = tuple(shape or usual_shape(model))
         if shape or not is_built_in(model):
             build_model(model, sample, _CLASSES)
         common = {"model": model, "shape": sample, "classes": _CLASSES, "batch_size": batch_size}

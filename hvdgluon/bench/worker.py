@@ -78,7 +78,7 @@ def prepare_training(order: Message, contender: Contender, number: int) -> Workl
         if trainer:
             trainer.step(batch_size)
 
-    return Workload(step, trainer.path) if trainer else Workload(step)
+    return Workload(step, lambda: trainer.stats().get("path") if trainer else None)
 
 
 def _trainer(

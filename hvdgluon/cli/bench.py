@@ -6,16 +6,10 @@ from typing import Annotated
 
 import typer
 
-from hvdgluon.bench.settings import (
-    SWEEP_SIZES,
-    Settings,
-    parse_counts,
-    parse_sizes,
-    require_at_least,
-    split_names,
-)
+from hvdgluon.bench.settings import SWEEP_SIZES, Settings, parse_sizes, require_at_least
 from hvdgluon.cli.compare import BANDWIDTH_HELP, lab_bandwidth
 from hvdgluon.errors import UsageError
+from hvdgluon.lists import parse_counts, split_names
 
 
 def bench(

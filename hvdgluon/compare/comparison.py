@@ -1,18 +1,37 @@
 """A whole comparison: check the input, run the reference, then each of the other runs."""
 
+import hashlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
+from hvdgluon.compare import earlier
 from hvdgluon.compare.measure import measure_run
-from hvdgluon.compare.results import RESULTS_FILE, Results, write_results
+from hvdgluon.compare.results import REPORT_FILE, RESULTS_FILE, Results, RunResult, write_results
 from hvdgluon.compare.settings import CHECKED_STEPS, REFERENCE, Run, Training
-from hvdgluon.compare.workspace import Workspace, initial_weights_file
+from hvdgluon.compare.workspace import Orders, Workspace, initial_weights_file
 from hvdgluon.data.datasets import load_data
+from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.errors import UsageError
+from hvdgluon.launch import own_redis
+
+_FINGERPRINTED_SAMPLES = 64
+
+
+class Observer:
+    """Is told how a comparison goes. This one stays silent."""
+
+    def say(self, text: str) -> None: ...
+
+    def start(self, run: Run, done: int, total: int) -> None: ...
+
+    def end_epoch(self) -> None: ...
+
+    def end(self, run: RunResult) -> None: ...
 
 
 def run_comparison(
@@ -21,38 +40,59 @@ def run_comparison(
     out: Path,
     *,
     timeout: float | None = None,
-    bandwidth: float | None = None,
-    progress: Callable[[str], None] = lambda line: None,
+    fresh: bool = False,
+    observer: Observer | None = None,
 ) -> Results:
     """Measure the reference and `runs`, rewriting `out/results.json` as each one ends.
 
-    `bandwidth`, in bits a second, puts the distributed runs in the network lab.
+    Unless `fresh`, runs that the file already holds are kept and not measured again.
     """
     if timeout is not None and not timeout > 0:
         raise UsageError(f"--timeout must be a positive number of seconds, not {timeout}.")
-    runs = [REFERENCE, *runs]
+    if any(run.backend == "redis" for run in runs):
+        own_redis.check_available()
+    runs, observer, path = [REFERENCE, *runs], observer or Observer(), out / RESULTS_FILE
     with tempfile.TemporaryDirectory(prefix="hvdgluon-compare-") as name:
         folder = Path(name)
         results = _prepare(training, max(run.workers for run in runs), folder)
-        results.bandwidth = bandwidth
         _check_writable(out)
-        reference = None
-        for number, run in enumerate(runs, start=1):
-            progress(f"[{number}/{len(runs)}] {run.name}")
-            workspace = Workspace(folder / str(number))
-            result = measure_run(
-                training,
-                run,
-                workspace,
-                workspace if run is REFERENCE else reference,
-                threads=results.threads_per_rank,
-                timeout=timeout,
-                bandwidth=bandwidth,
-            )
-            if run is REFERENCE and result.max_weight_error is not None:
-                reference = workspace
-            results.runs.append(result)
-            write_results(results, out / RESULTS_FILE)
+        done = {} if fresh else earlier.finished_runs(path, results, runs)
+        if done:
+            observer.say(f"Kept {len(done)} finished runs of {path}. --fresh measures them again.")
+        if copy := earlier.set_aside(path, len(done)):
+            observer.say(f"Copied the earlier results to {copy}.")
+
+        def record() -> None:
+            results.runs = [done[run] for run in runs if run in done]
+            results.unfinished = len(runs) - len(done)
+            write_results(results, path)
+            (out / REPORT_FILE).unlink(missing_ok=True)  # it shows other runs
+
+        measure = partial(measure_run, threads=results.threads_per_rank, timeout=timeout)
+        reference: Workspace | None = Workspace(folder / "0")
+        record()
+        try:
+            for number, run in enumerate(runs):
+                workspace = Workspace(folder / str(number))
+                if run not in done:
+                    observer.start(run, len(done), len(runs))
+                    orders, on_epoch = Orders(training, run), observer.end_epoch
+                    result = done[run] = measure(orders, workspace, reference, on_epoch=on_epoch)
+                    record()
+                    observer.end(result)
+                elif run is REFERENCE and results.unfinished:
+                    result = measure(Orders(training, run, only_weights=True), workspace, None)
+                else:
+                    continue
+                if run is REFERENCE and result.max_weight_error is None:
+                    reference = None
+        finally:
+            if results.unfinished:
+                observer.say(f"{path} keeps {len(results.runs)} runs. The same command goes on.")
+            if results.runs:
+                from hvdgluon.compare.report import write_report  # matplotlib is slow to import
+
+                write_report(results, out / REPORT_FILE)
     return results
 
 
@@ -83,7 +123,10 @@ def _prepare(training: Training, workers: int, folder: Path) -> Results:
             "share of a batch. No distributed run can match the reference's weights."
         )
     if workers > cores:
-        notes.append(f"{workers} workers share {cores} cores, so times include waiting for a core.")
+        notes.append(
+            f"Ranks outnumber cores: {workers} workers share {cores}, so their times include "
+            "waiting for a core, and understate what as many machines would do."
+        )
     trained = [param for param in net.collect_params().values() if param.grad_req != "null"]
     return Results(
         training,
@@ -93,8 +136,20 @@ def _prepare(training: Training, workers: int, folder: Path) -> Results:
         checked_steps=min(
             CHECKED_STEPS, training.epochs * (len(data.train) // training.batch_size)
         ),
+        fingerprint=_fingerprint([param.data().asnumpy() for param in trained], data.train),
         notes=notes,
     )
+
+
+def _fingerprint(weights: list[np.ndarray], samples: Samples) -> str:
+    """Changes when a file or function of the same name holds another model or other data."""
+    digest = hashlib.sha256(str(len(samples)).encode())
+    for values in weights:
+        digest.update(values.tobytes())
+    for index in np.linspace(0, len(samples) - 1, _FINGERPRINTED_SAMPLES).astype(int):
+        for part in samples[index]:
+            digest.update(np.asarray(part).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def _check_writable(out: Path) -> None:

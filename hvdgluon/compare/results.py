@@ -12,6 +12,7 @@ from hvdgluon.errors import UsageError
 
 FORMAT = 1
 RESULTS_FILE = "results.json"
+REPORT_FILE = "report.html"
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,16 @@ class EpochResult:
 class RunResult(Run):
     step_ms: float | None = None
     samples_per_second: float | None = None
+    samples_per_second_range: list[float] | None = None
     accuracy: float | None = None
     max_weight_error: float | None = None
     path: str | None = None
+    compute_ms: float | None = None
+    time_ms: dict[str, float] = field(default_factory=dict)
+    bytes_sent: float | None = None
+    bytes_received: float | None = None
+    server_bytes: list[float] = field(default_factory=list)
+    staleness: dict[str, int] = field(default_factory=dict)
     error: str | None = None
     history: list[EpochResult] = field(default_factory=list)
 
@@ -43,7 +51,8 @@ class Results:
     cores: int
     threads_per_rank: int
     checked_steps: int
-    bandwidth: float | None = None
+    fingerprint: str | None = None
+    unfinished: int = 0
     notes: list[str] = field(default_factory=list)
     runs: list[RunResult] = field(default_factory=list)
 
@@ -53,11 +62,15 @@ def write_results(results: Results, path: Path) -> None:
 
 
 def write_json(document: dict[str, Any], path: Path, *, option: str) -> None:
+    text = json.dumps(_without_non_finite(document), indent=2, allow_nan=False)
+    write_whole(text + "\n", path, option=option)
+
+
+def write_whole(text: str, path: Path, *, option: str) -> None:
     """A reader sees the old file or the new one, never a part. `option` is what chose `path`."""
-    document = _without_non_finite(document)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(json.dumps(document, indent=2, allow_nan=False) + "\n")
+        partial.write_text(text, encoding="utf-8", errors="replace")
         partial.replace(path)
     except OSError as error:
         raise UsageError(

@@ -5,42 +5,43 @@ from rich.console import Console
 from rich.table import Table
 
 from hvdgluon.compare.results import Results, RunResult
+from hvdgluon.compare.verdict import describe_training, judge
 
-_FIGURES = ("workers", "servers", "step ms", "samples/s", "accuracy", "weight error")
+HEADINGS = ("run", "workers", "servers", "step ms", "samples/s", "accuracy", "weight error")
 
 
 def print_table(results: Results, console: Console | None = None) -> None:
     # Model names, paths and failure reasons are the user's text, never markup.
     console = console or Console(markup=False, emoji=False, highlight=False)
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    table.add_column("run", overflow="fold")
-    for heading in _FIGURES:
-        table.add_column(heading, justify="right", overflow="fold")
+    table.add_column(HEADINGS[0])
+    for heading in HEADINGS[1:]:
+        table.add_column(heading, justify="right")
     for run in results.runs:
-        table.add_row(run.name, str(run.workers), str(run.servers), *_figures(run))
+        table.add_row(*cells(run))
 
-    training = results.training
-    links = f", links of {results.bandwidth / 1e6:g} Mbit/s" if results.bandwidth else ""
-    console.print(
-        f"\n{training.model} ({results.parameters:,} weights) on {training.data}: "
-        f"epochs {training.epochs}, global batch {training.batch_size}, "
-        f"threads per rank {results.threads_per_rank}{links}",
-        soft_wrap=True,
-    )
-    console.print(table)
+    console.print(f"\n{describe_training(results)}", soft_wrap=True)
+    # Wrapped names are hard to tell apart, so a wide table runs over the edge instead.
+    table.width = console.measure(table, options=console.options.update_width(1000)).maximum
+    console.print(table, crop=False)
     lines = [
         f"Weight error: largest distance from the reference after step {results.checked_steps}.",
         *(f"Note: {note}" for note in results.notes),
         *(f"{run.name} failed: {run.error}" for run in results.runs if run.error),
     ]
+    for verdict in judge(results):
+        lines += ["", f"{verdict.title}:", *(f"  {a}: {b}" for a, b in verdict.findings.items())]
     console.print("\n".join(lines), soft_wrap=True)
 
 
-def _figures(run: RunResult) -> list[str]:
+def cells(run: RunResult) -> list[str]:
     def show(value: float | None, style: str) -> str:
         return "-" if value is None else format(value, style)
 
     return [
+        run.name,
+        str(run.workers),
+        str(run.servers),
         show(run.step_ms, ".2f"),
         show(run.samples_per_second, ",.0f"),
         "failed" if run.error else show(run.accuracy, ".1%"),

@@ -1,72 +1,141 @@
 """One rank of one run. Every run uses this loop, so only the trainer differs."""
 
+import gc
+import statistics
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
+from itertools import pairwise
 from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
 
-from hvdgluon.compare.contenders import JoinedTrainer, join_hvdgluon, join_stock
-from hvdgluon.compare.settings import CHECKED_STEPS, Run, Training
-from hvdgluon.compare.workspace import RankReport, Workspace
+from hvdgluon.compare.contenders import join_run
+from hvdgluon.compare.settings import CHECKED_STEPS
+from hvdgluon.compare.traffic import read_traffic
+from hvdgluon.compare.workspace import EPOCH_DONE, RankReport, Workspace
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.models import build_model
 
+_COMPUTE_SECONDS = 0.25
 
-def train(workspace: Workspace) -> None:
-    training, run = workspace.read_orders()
-    np.random.seed(training.seed)  # a user's function may draw its data at random
-    data = load_data(training.data)
-    net = build_model(training.model, data.shape, data.classes, seed=training.seed)
-    net.load_parameters(str(workspace.initial_weights))
-    contender = _join_job(run, training, net.collect_params())
-    mx.random.seed(training.seed + contender.rank)  # ranks must not share dropout masks
-    loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
-    loss_function.hybridize()
-    total_steps = training.epochs * (len(data.train) // training.batch_size)
-    report = RankReport([], [], [], [])
 
-    for epoch in range(training.epochs):
-        loss_sum = seconds = 0.0
-        for batch in global_batches(len(data.train), training, epoch):
-            loading_began = time.perf_counter()
-            x, y = _stack(data.train, np.array_split(batch, run.workers)[contender.rank])
-            step_began = time.perf_counter()
-            with autograd.record():
-                loss = loss_function(net(x), y)
-            loss.backward()
-            contender.step(len(x))
+class Rank:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace, self.orders = workspace, workspace.read_orders()
+        self.training, self.run = training, run = self.orders.training, self.orders.run
+        np.random.seed(training.seed)  # a user's function may draw its data at random
+        self.data = data = load_data(training.data)
+        self.net = build_model(training.model, data.shape, data.classes, seed=training.seed)
+        self.net.load_parameters(str(workspace.initial_weights))
+        self.trainer = join_run(run, training, self.net.collect_params(), workspace.await_redis_url)
+        self.rank = self.trainer.rank
+        mx.random.seed(training.seed + self.rank)  # ranks must not share dropout masks
+        self.loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
+        self.loss_function.hybridize()
+        # Full batches only: the stock kvstore trainer raises when the batch size changes.
+        self.epoch_steps = len(data.train) // training.batch_size
+        self.report = RankReport(self.epoch_steps, [0.0] * training.epochs, [0.0] * training.epochs)
+
+    def train(self) -> None:
+        """In stretches of global batches, between which the weights can be looked at."""
+        report, total = self.report, self.training.epochs * self.epoch_steps
+        # The first steps build graphs and connections, so they are not timed.
+        checked, warm_up = min(CHECKED_STEPS, total), min(CHECKED_STEPS, total // 2)
+        cuts = sorted({*range(0, total + 1, self.epoch_steps), checked, warm_up})
+        # Or the collector's first pass over the imports stalls some step for 0.1 s.
+        gc.collect()
+        gc.freeze()
+        for start, stop in pairwise(cuts):
+            epoch, timed = start // self.epoch_steps, start >= warm_up
+            with self._counting() if timed else nullcontext():
+                began = time.perf_counter()
+                for indices in self._own_batches(start, stop):
+                    self._step(indices, epoch, timed)
+                report.epoch_seconds[epoch] += time.perf_counter() - began
+            with self.trainer.settled():
+                if stop == checked:
+                    self.workspace.write_weights(self.rank, _trained_weights(self.net))
+                    if self.orders.only_weights:
+                        return
+                if stop % self.epoch_steps == 0 and self.rank == 0:
+                    report.accuracies.append(self._accuracy())
+                    print(EPOCH_DONE)
+        if self.rank == 0:
+            report.compute_seconds = self._time_compute()
+        stats = self.trainer.stats()
+        report.path, report.staleness = stats.get("path"), stats.get("staleness", {})
+        self.workspace.write_report(self.rank, report)
+
+    def _own_batches(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """A share of each global batch; or, where ranks do not wait, whichever share is next."""
+        size, workers = self.training.batch_size, self.run.workers
+        epoch, first = divmod(start, self.epoch_steps)
+        order = np.random.default_rng([self.training.seed, epoch]).permutation(len(self.data.train))
+        count = (stop - start) * workers
+        in_turn = range(self.rank, count, workers)
+        for number in in_turn if self.run.is_synchronous else self.workspace.claim(start, count):
+            step, share = divmod(first * workers + number, workers)
+            yield np.array_split(order[step * size : (step + 1) * size], workers)[share]
+
+    def _step(self, indices: np.ndarray, epoch: int, timed: bool) -> None:
+        x, y = _stack(self.data.train, indices)
+        began = time.perf_counter()
+        loss = self._backward(x, y)
+        if self.training.straggler > 1 and 0 < self.rank == self.run.workers - 1:
             mx.nd.waitall()
-            step_ended = time.perf_counter()
-            report.step_seconds.append(step_ended - step_began)
-            seconds += step_ended - loading_began
-            loss_sum += float(loss.asnumpy().sum())
-            if len(report.step_seconds) == min(CHECKED_STEPS, total_steps):
-                workspace.write_weights(contender.rank, _trained_weights(net))
-        report.epoch_seconds.append(seconds)
-        report.loss_sums.append(loss_sum)
-        if contender.rank == 0:
-            report.accuracies.append(_accuracy(net, data.test, training.batch_size))
-    workspace.write_report(contender.rank, replace(report, path=contender.path()))
+            time.sleep((self.training.straggler - 1) * (time.perf_counter() - began))
+        self.trainer.step(len(x))
+        mx.nd.waitall()
+        if timed:
+            self.report.step_seconds.append(time.perf_counter() - began)
+            self.report.step_samples.append(len(x))
+        self.report.loss_sums[epoch] += float(loss.asnumpy().sum())
 
+    def _backward(self, x: mx.nd.NDArray, y: mx.nd.NDArray) -> mx.nd.NDArray:
+        with autograd.record():
+            loss = self.loss_function(self.net(x), y)
+        loss.backward()
+        return loss
 
-def _join_job(run: Run, training: Training, params: gluon.ParameterDict) -> JoinedTrainer:
-    options = {"learning_rate": training.learning_rate, "momentum": training.momentum}
-    if run.stock:
-        return join_stock(run.backend, training.batch_size, params, "sgd", options)
-    return join_hvdgluon(params, "sgd", options)
+    @contextmanager
+    def _counting(self) -> Iterator[None]:
+        """Add to the report what the counters gain meanwhile."""
 
+        def read() -> tuple[dict, ...]:
+            stats = self.trainer.stats()
+            return {n: stats[n] for n in stats if n.endswith("_seconds")}, *read_traffic()
 
-def global_batches(samples: int, training: Training, epoch: int) -> Iterator[np.ndarray]:
-    """Full batches only: the stock kvstore trainer raises when the batch size changes."""
-    order = np.random.default_rng([training.seed, epoch]).permutation(samples)
-    for start in range(0, samples - training.batch_size + 1, training.batch_size):
-        yield order[start : start + training.batch_size]
+        before = read()
+        yield
+        totals = self.report.trainer_seconds, self.report.sent_to, self.report.received_from
+        for total, old, new in zip(totals, before, read(), strict=True):
+            for name, value in new.items():
+                total[name] = total.get(name, 0) + value - old.get(name, 0)
+
+    def _time_compute(self) -> float:
+        """Forward and backward on one share, now that the other ranks have left the cores."""
+        share = -(-self.training.batch_size // self.run.workers)
+        x, y = _stack(self.data.train, np.arange(share))
+        seconds: list[float] = []
+        while len(seconds) < 3 or sum(seconds) < _COMPUTE_SECONDS:
+            began = time.perf_counter()
+            self._backward(x, y)
+            mx.nd.waitall()
+            seconds.append(time.perf_counter() - began)
+        return statistics.median(seconds)
+
+    def _accuracy(self) -> float:
+        samples, metric = self.data.test, mx.metric.Accuracy()
+        batches = -(-len(samples) // self.training.batch_size)
+        for indices in np.array_split(np.arange(len(samples)), batches):
+            x, y = _stack(samples, indices)
+            metric.update([y], [self.net(x)])
+        return float(metric.get()[1])
 
 
 def _stack(samples: Samples, indices: np.ndarray) -> tuple[mx.nd.NDArray, mx.nd.NDArray]:
@@ -79,13 +148,5 @@ def _trained_weights(net: gluon.Block) -> np.ndarray:
     return np.concatenate([param.data().asnumpy().ravel() for param in trained])
 
 
-def _accuracy(net: gluon.Block, samples: Samples, batch_size: int) -> float:
-    metric = mx.metric.Accuracy()
-    for indices in np.array_split(np.arange(len(samples)), -(-len(samples) // batch_size)):
-        x, y = _stack(samples, indices)
-        metric.update([y], [net(x)])
-    return float(metric.get()[1])
-
-
 if __name__ == "__main__":
-    train(Workspace(Path(sys.argv[1])))
+    Rank(Workspace(Path(sys.argv[1]))).train()

@@ -68,6 +68,8 @@ def describe_processes(
 def _command(spec: JobSpec, slot: Slot) -> tuple[str, ...]:
     if slot.role == "worker":
         return tuple(map(os.fspath, spec.command))
+    if slot.role == "server" and spec.server_command:
+        return tuple(spec.server_command)
     if spec.stock_servers:
         return sys.executable, "-c", "import mxnet"  # a stock server runs inside the import
     return sys.executable, "-m", "kvstore"

@@ -35,6 +35,7 @@ class JobSpec:
     `restart_count`. Workers that are asked to stop have `grace_seconds` to save.
 
     `cluster` runs the job on other hosts. `port` is the rendezvous's; by default, any free one.
+    `server_command` is a program that does more than our server, and then serves as one.
     """
 
     command: Sequence[str]
@@ -53,6 +54,7 @@ class JobSpec:
     grace_seconds: float | None = None
     cluster: Cluster | None = None
     port: int | None = None
+    server_command: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         _check_command(self.command)
