@@ -8,7 +8,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 WITHOUT_DESKTOP_OPENCV := --override <(echo "opencv-python; sys_platform == 'never'")
 SHELL := bash
 
-.PHONY: setup compare test lint constraints
+.PHONY: setup compare test lint notebooks constraints
 
 setup: .venv/.ready
 
@@ -22,6 +22,9 @@ lint: .venv/.packages
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+notebooks: setup
+	$(IN_VENV) jupyter execute --inplace notebooks/*.ipynb
 
 # Keeps the pins that still fit pyproject.toml. ARGS=--upgrade moves them all.
 constraints:
