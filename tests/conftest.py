@@ -26,8 +26,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.ge
 _MARK, _THIS_RUN = "HVDGLUON_TEST_RUN", secrets.token_hex(8)
 os.environ[_MARK] = _THIS_RUN
 
-# Set by pytest itself, and by importing scikit-learn or OpenCV.
-_NOT_OURS = ("PYTEST_", "KMP_", "LD_LIBRARY_PATH", "QT_QPA_")
+# Set by pytest itself, and by importing scikit-learn, OpenCV or Gymnasium.
+_NOT_OURS = ("PYTEST_", "KMP_", "LD_LIBRARY_PATH", "QT_QPA_", "PYGAME_")
 _SECONDS_TO_EXIT = 3
 
 

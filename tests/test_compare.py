@@ -16,7 +16,7 @@ from hvdgluon.compare import earlier
 from hvdgluon.compare.comparison import run_comparison
 from hvdgluon.compare.measure import block_rates
 from hvdgluon.compare.results import read_results, write_results
-from hvdgluon.compare.settings import Training, parse_modes, plan_runs
+from hvdgluon.compare.settings import Training, evaluated_steps, parse_modes, plan_runs
 from hvdgluon.compare.table import print_table
 from hvdgluon.compare.workspace import RankReport, Workspace
 from hvdgluon.errors import UsageError
@@ -177,6 +177,12 @@ def test_lists_make_one_run_for_each_setting_that_differs():
     ]
 
 
+def test_a_few_long_epochs_are_also_evaluated_within():
+    assert evaluated_steps(2, 100) == [33, 66, 100, 133, 166, 200]
+    assert evaluated_steps(2, 22) == [22, 44]
+    assert evaluated_steps(7, 1000) == list(range(1000, 7001, 1000))
+
+
 def test_each_share_of_a_batch_is_claimed_once(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         claims = pool.map(lambda _: list(Workspace(tmp_path).claim(0, 5000)), range(4))
@@ -236,7 +242,7 @@ def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
 
 def test_rank_0_times_a_synchronous_run_and_each_rank_its_own_part_of_another():
     def rank(*seconds):
-        return RankReport(1, [], [], step_seconds=seconds, step_samples=[8] * len(seconds))
+        return RankReport([], [], [], step_seconds=seconds, step_samples=[8] * len(seconds))
 
     assert block_rates([rank(1, 2), rank(9, 2)], synchronous=True) == [16, 8]
     assert block_rates([rank(1, 2), rank(8), rank()], synchronous=False) == [9, 5]

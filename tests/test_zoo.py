@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+PLAN = ["hvdgluon", "plan", "--model=resnet18_v1", "--workers=2", "--bandwidth=1Gbit"]
+PLAN += ["--step-time=1s"]
 BUILD = """
 from hvdgluon.models import build_model
 print(len(build_model("cifar_resnet20_v1", (3, 8, 8), 10).collect_params().keys()))
@@ -28,10 +30,12 @@ def test_a_zoo_model_loads_beside_pytorch_2(tmp_path, before):
     assert (int(tensors) > 50, version) == (True, "2.5.0")
 
 
-def test_without_libgl_the_error_gives_the_cure(tmp_path):
+def test_a_zoo_model_loads_without_libgl(tmp_path):
     source = 'raise ImportError("libGL.so.1: cannot open shared object file")'
-    options = ["--model", "resnet18_v1", "--workers", "2", "--bandwidth", "1Gbit"]
-    done = run_beside(tmp_path, "cv2", source, "hvdgluon", "plan", *options)
+    assert "Servers needed" in run_beside(tmp_path, "cv2", source, *PLAN).stdout
+
+
+def test_a_zoo_that_does_not_load_gives_the_cause_and_the_cure(tmp_path):
+    done = run_beside(tmp_path, "gluoncv", 'raise ImportError("no libGL")', *PLAN)
     (line,) = done.stderr.splitlines()
-    assert "libGL.so.1" in line
-    assert "Run `hvdgluon setup`" in line
+    assert "no libGL. Run `hvdgluon setup`" in line

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from itertools import accumulate
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -109,16 +109,17 @@ def _job(run: Run, workspace: Workspace, threads: int) -> JobSpec:
 
 def _history(training: Training, run: Run, reports: list[RankReport]) -> list[EpochResult]:
     root = reports[0]
-    epoch_samples = root.epoch_steps * training.batch_size
-    clocks = [report.epoch_seconds for report in ([root] if run.is_synchronous else reports)]
+    clocks = [report.seconds for report in ([root] if run.is_synchronous else reports)]
+    elapsed = np.max(clocks, axis=0).cumsum().tolist()
     history = []
-    for index, elapsed in enumerate(accumulate(np.max(clocks, axis=0).tolist())):
-        loss = sum(report.loss_sums[index] for report in reports) / epoch_samples
+    for index, (start, stop) in enumerate(pairwise([0, *root.marks])):
+        total = sum(report.loss_sums[index] for report in reports)
+        loss = total / (stop - start) / training.batch_size
         history.append(
             EpochResult(
-                epoch=index + 1,
-                samples=(index + 1) * epoch_samples,
-                elapsed_seconds=elapsed,
+                epoch=start * training.epochs // root.marks[-1] + 1,
+                samples=stop * training.batch_size,
+                elapsed_seconds=elapsed[index],
                 loss=loss if math.isfinite(loss) else None,
                 accuracy=root.accuracies[index],
             )

@@ -11,6 +11,7 @@ from hvdgluon.units import format_bandwidth
 
 # Rounding differences grow over a long run, so weights are compared early.
 CHECKED_STEPS = 10
+_CURVE_POINTS, _LEAST_STEPS_A_POINT = 6, 18
 
 COMPRESSIONS = ("fp16", "powersgd", "2bit")
 INDEPENDENT_MODES = ("async", "easgd", "redis")
@@ -89,6 +90,12 @@ class Run:
 
 
 REFERENCE = Run("reference", "local", stock=True, workers=1, servers=0)
+
+
+def evaluated_steps(epochs: int, epoch_steps: int) -> list[int]:
+    """The end of each epoch, and points within them where a few long epochs would draw no curve."""
+    parts = max(1, min(_CURVE_POINTS // epochs, epoch_steps // _LEAST_STEPS_A_POINT))
+    return [part * epoch_steps // parts for part in range(1, epochs * parts + 1)]
 
 
 def parse_modes(names: Sequence[str]) -> list[str]:

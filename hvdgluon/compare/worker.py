@@ -4,6 +4,7 @@ import gc
 import statistics
 import sys
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from itertools import pairwise
@@ -14,12 +15,13 @@ import numpy as np
 from mxnet import autograd, gluon
 
 from hvdgluon.compare.contenders import join_run
-from hvdgluon.compare.settings import CHECKED_STEPS
+from hvdgluon.compare.settings import CHECKED_STEPS, evaluated_steps
 from hvdgluon.compare.traffic import read_traffic
 from hvdgluon.compare.workspace import EPOCH_DONE, RankReport, Workspace
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.models import build_model
+from kvstore.heap import keep_freed_memory
 
 _COMPUTE_SECONDS = 0.25
 
@@ -39,32 +41,32 @@ class Rank:
         self.loss_function.hybridize()
         # Full batches only: the stock kvstore trainer raises when the batch size changes.
         self.epoch_steps = len(data.train) // training.batch_size
-        self.report = RankReport(self.epoch_steps, [0.0] * training.epochs, [0.0] * training.epochs)
+        marks = evaluated_steps(training.epochs, self.epoch_steps)
+        self.report = RankReport(marks, [0.0] * len(marks), [0.0] * len(marks))
 
     def train(self) -> None:
         """In stretches of global batches, between which the weights can be looked at."""
         report, total = self.report, self.training.epochs * self.epoch_steps
         # The first steps build graphs and connections, so they are not timed.
         checked, warm_up = min(CHECKED_STEPS, total), min(CHECKED_STEPS, total // 2)
-        cuts = sorted({*range(0, total + 1, self.epoch_steps), checked, warm_up})
-        # Or the collector's first pass over the imports stalls some step for 0.1 s.
-        gc.collect()
-        gc.freeze()
+        cuts = sorted({0, *report.marks, checked, warm_up})
+        gc.collect()  # or its first pass over the imports stalls some step for 0.1 s
         for start, stop in pairwise(cuts):
-            epoch, timed = start // self.epoch_steps, start >= warm_up
+            mark, timed = bisect_left(report.marks, stop), start >= warm_up
             with self._counting() if timed else nullcontext():
                 began = time.perf_counter()
                 for indices in self._own_batches(start, stop):
-                    self._step(indices, epoch, timed)
-                report.epoch_seconds[epoch] += time.perf_counter() - began
+                    self._step(indices, mark, timed)
+                report.seconds[mark] += time.perf_counter() - began
             with self.trainer.settled():
                 if stop == checked:
                     self.workspace.write_weights(self.rank, _trained_weights(self.net))
                     if self.orders.only_weights:
                         return
-                if stop % self.epoch_steps == 0 and self.rank == 0:
+                if stop in report.marks and self.rank == 0:
                     report.accuracies.append(self._accuracy())
-                    print(EPOCH_DONE)
+                    if stop % self.epoch_steps == 0:
+                        print(EPOCH_DONE)
         if self.rank == 0:
             report.compute_seconds = self._time_compute()
         stats = self.trainer.stats()
@@ -82,7 +84,7 @@ class Rank:
             step, share = divmod(first * workers + number, workers)
             yield np.array_split(order[step * size : (step + 1) * size], workers)[share]
 
-    def _step(self, indices: np.ndarray, epoch: int, timed: bool) -> None:
+    def _step(self, indices: np.ndarray, mark: int, timed: bool) -> None:
         x, y = _stack(self.data.train, indices)
         began = time.perf_counter()
         loss = self._backward(x, y)
@@ -94,7 +96,7 @@ class Rank:
         if timed:
             self.report.step_seconds.append(time.perf_counter() - began)
             self.report.step_samples.append(len(x))
-        self.report.loss_sums[epoch] += float(loss.asnumpy().sum())
+        self.report.loss_sums[mark] += float(loss.asnumpy().sum())
 
     def _backward(self, x: mx.nd.NDArray, y: mx.nd.NDArray) -> mx.nd.NDArray:
         with autograd.record():
@@ -149,4 +151,5 @@ def _trained_weights(net: gluon.Block) -> np.ndarray:
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # our kvstore client does, which would speed up its runs' compute alone
     Rank(Workspace(Path(sys.argv[1]))).train()

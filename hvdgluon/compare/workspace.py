@@ -27,8 +27,9 @@ class Orders:
 class RankReport:
     """The figures from `step_seconds` on leave out the warm-up."""
 
-    epoch_steps: int
-    epoch_seconds: list[float]
+    marks: list[int]
+    """The steps after which the net is evaluated. The next three have a value up to each."""
+    seconds: list[float]
     loss_sums: list[float]
     accuracies: list[float] = field(default_factory=list)  # rank 0 alone measures these
     compute_seconds: float = 0  # and this

@@ -40,13 +40,14 @@ _FIGURES = {
     ),
     "Loss and accuracy": (
         curves.learning,
-        "After each epoch, for each kind of run at its largest size. Runs that take the "
+        "For each kind of run at its largest size. Runs that take the "
         "reference's steps hide each other on the left.",
     ),
     "Staleness": (curves.staleness, "How old gradients were when they reached the shared weights."),
     "Distance from the reference": (
         bars.distance,
-        "After {steps} global batches. Left of the dotted line it is float32 rounding. "
+        "After {steps} global batches. Left of the dotted line it is float32 rounding, which ReLU "
+        "and pooling can magnify for all trainers alike. "
         "Compressed, asynchronous and elastic runs take other steps by design.",
     ),
 }
