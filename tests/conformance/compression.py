@@ -84,14 +84,11 @@ def trains(world, compression):
         world.train(net, trainer, [(x * (np.nan if world.rank == 1 else 1), y)])
     with trainer.join():
         world.train(net, trainer, [batch] * (12 - world.rank))
-    assert loss() < 0.8 * before
     assert (trainer.stats["steps"], trainer.stats["skipped"]) == (12, 1)
+    assert loss() < 0.8 * before
     for other in world.job.allgather(weights(net)):
         assert all(map(np.array_equal, other, weights(net)))
 
 
-# The threshold suits the size of this model's summed gradients.
-for kind in ({"type": "fp16"}, {"type": "powersgd"}, {"type": "2bit", "threshold": 2}):
-    CHECKS.add(
-        lambda w, k=kind: trains(w, k), name=f"{kind['type']}_trains_past_a_nan", when=compresses
-    )
+for kind in ("fp16", "powersgd", "2bit"):
+    CHECKS.add(lambda w, k=kind: trains(w, k), name=f"{kind}_trains_past_a_nan", when=compresses)

@@ -42,7 +42,9 @@ class TwoBit(Transfer):
     def receive(self, numbers: Collection[int]) -> None:
         words = self._complete(self._words).astype(np.int32)
         if words[-1]:
-            self.flat[:] = np.nan
+            # Not in the padding: no step rewrites that, so it would spoil every later one.
+            for slot in self._layout.slots.values():
+                self.flat[slot.span] = np.nan
             return
         for i, row in enumerate(self._codes):
             np.bitwise_and(words[:-1] >> self._bits * i, (1 << self._bits) - 1, out=row)
