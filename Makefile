@@ -15,8 +15,9 @@ setup: .venv/.ready
 compare: setup
 	$(IN_VENV) hvdgluon compare $(ARGS)
 
+# Two files at a time. A file stays whole, because its tests share jobs.
 test: setup
-	$(IN_VENV) pytest $(ARGS)
+	$(IN_VENV) pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.packages
 	.venv/bin/ruff check .
