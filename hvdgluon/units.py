@@ -6,14 +6,16 @@ from decimal import Decimal
 
 from hvdgluon.errors import UsageError
 
+# A comma must stand before three digits: "1,5" may mean 1.5.
+_DIGITS = r"([1-9]\d{0,2}([,_]\d{3})+|\d+|(?=\.\d))(\.\d*)?"
+_PER_SECOND = r" ?(/ ?|per )(second|sec|s)"
 _BANDWIDTH = re.compile(
-    r"(?P<number>(\d+\.?\d*|\.\d+)(e[-+]?\d+)?)\s*(?P<prefix>([kmgt]i?)?)"
-    r"(?P<unit>bits?|bytes?|b|)(?P<per_second>ps|/s|/sec|)",
+    rf"(?P<number>{_DIGITS}(e[-+]?\d+)?)\s*(?P<prefix>kilo|mega|giga|tera|[kmgt]i?|)"
+    rf"(?P<unit>bits?|bytes?|(?<=g)be|b|)(?P<per_second>ps|{_PER_SECOND}|)",
     re.IGNORECASE | re.ASCII,
 )
-# A comma must stand before three digits: "1,5" may mean 1.5.
 _QUANTITY = re.compile(
-    r"(?P<number>([1-9]\d{0,2}([,_]\d{3})+|\d+|(?=\.\d))(\.\d*)?(e[-+]?\d{1,3})?)\s*(?P<unit>.*)",
+    rf"(?P<number>{_DIGITS}(e[-+]?\d{{1,3}})?)\s*(?P<unit>.*)",
     re.IGNORECASE | re.ASCII,
 )
 _POWERS_OF_COUNTS = {
@@ -41,14 +43,15 @@ def parse_bandwidth(text: str) -> float:
     match = _BANDWIDTH.fullmatch(text.strip()) if isinstance(text, str) else None
     if match is None:
         raise UsageError(f"{text!r} is not a bandwidth. Give a number and a unit, {_EXAMPLES}.")
-    number, prefix = float(match["number"]), match["prefix"]
+    number, prefix = float(re.sub("[,_]", "", match["number"])), match["prefix"]
     power = "_kmgt".index(prefix[:1].lower() or "_")
-    amount = number * (1024 if prefix.lower().endswith("i") else 1000) ** power
+    binary = prefix.lower().endswith("i")
+    amount = number * (1024 if binary else 1000) ** power
     if not 0 < 8 * amount < math.inf:
         raise UsageError(f"A bandwidth must be finite and above zero, {_EXAMPLES}, not {text!r}.")
     bits = _bits_in_unit(prefix, match["unit"], match["per_second"])
     if bits is None:
-        prefix = _PREFIXES[power] + prefix[1:].lower() if prefix else _likely_prefix(number)
+        prefix = _PREFIXES[power] + "i" * binary if prefix else _likely_prefix(number)
         stem = match["number"] + prefix
         raise UsageError(
             f"The bandwidth {text!r} is ambiguous. Write {stem}bit for bits a second, "
@@ -78,8 +81,13 @@ def parse_count(text: str) -> int:
         if 1 <= count <= 10**15 and count == int(count):
             return int(count)
     raise UsageError(
-        f"{text!r} is not a count. Give a whole number from 1, as in 40, 250M or 2.5e8."
+        f"{text!r} is not a count. Give a whole number from 1 to 1e15, as in 40, 250M or 2.5e8."
     )
+
+
+def parse_rate(text: str) -> int:
+    """A count a second, such as `500M` or `500M/s`."""
+    return parse_count(re.sub(f"{_PER_SECOND}$", "", text.strip(), flags=re.IGNORECASE))
 
 
 def parse_seconds(text: str, *, zero: bool = False) -> float:
@@ -87,12 +95,14 @@ def parse_seconds(text: str, *, zero: bool = False) -> float:
     if number == 0 and zero:
         return 0.0
     if number and unit in ("", "m"):
-        longer = f"{number}min for minutes" if unit else f"{number}s for seconds"
-        raise UsageError(f"{text!r} is ambiguous. Write {longer}, or {number}ms for milliseconds.")
+        longer = f"{number:g}min for minutes" if unit else f"{number:g}s for seconds"
+        raise UsageError(
+            f"{text!r} is ambiguous. Write {longer}, or {number:g}ms for milliseconds."
+        )
     scale = _SECONDS.get(unit) or _SECONDS.get(unit.removesuffix("s"))
     if number and scale and 1e-9 <= float(number) * scale <= 1e9:
         return float(number) * scale
-    raise UsageError(f"{text!r} is not a time above zero. Give one such as 50ms or 1.2s.")
+    raise UsageError(f"{text!r} is not a time from 1ns to 1e9s. Give one such as 50ms or 1.2s.")
 
 
 def parse_price(text: str) -> float:
@@ -112,7 +122,7 @@ def format_bytes(count: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     rounded = float(f"{seconds:.3g}")
-    return f"{rounded:,g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
+    return f"{rounded:,.12g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
 
 
 def _split(text: str) -> tuple[Decimal | None, str]:
@@ -123,7 +133,7 @@ def _split(text: str) -> tuple[Decimal | None, str]:
 
 def _bits_in_unit(prefix: str, unit: str, per_second: str) -> int | None:
     if len(unit) > 1:
-        return 1 if unit.lower().startswith("bit") else 8
+        return 8 if unit.lower().startswith("byte") else 1  # GbE is gigabit Ethernet
     # The case of a lone "b" counts only where it looks chosen: people write "10GB Ethernet".
     if unit == "b" and (per_second == "ps" or prefix[:1].isupper()):
         return 1

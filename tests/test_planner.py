@@ -1,7 +1,9 @@
 import json
+import math
+import reprlib
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
@@ -111,6 +113,14 @@ def test_the_text_and_the_plot(tmp_path):
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_text_at_the_edges():
+    text = plan(*EXAMPLE, "--workers", 1, "--batch-size", "1M", "--step-time", "1ms")
+    assert text.startswith("1 worker with 1,000,000 samples")
+    assert "under" in text
+    even = replace(IDEAL, sum_rate=500e6, update_rate=500e6)
+    assert "take 100% of" in judge_gpu_servers(even, 1, None).reason
+
+
 def test_a_model_is_counted_and_timed():
     found = planned("--model", "mlp", "--workers", "2", "--bandwidth", "1Gbit")
     assert found["parameters"] == 785 * 256 + 257 * 128 + 129 * 100 + 101 * 10
@@ -133,6 +143,37 @@ def test_results_calibrate_an_engine_whose_runs_were_held_back_by_a_link(tmp_pat
     assert planned("--from", tmp_path, "--batch-size", 64)["inputs"]["step_seconds"] == 0.018
 
 
+@pytest.mark.parametrize(
+    "value", [None, "x", [], -1, 0, 1e-320, 1e308, 10**400, math.nan], ids=reprlib.repr
+)
+@pytest.mark.parametrize(
+    "place",
+    [
+        "parameters",
+        "cores",
+        "training batch_size",
+        *(f"runs 0 {key}" for key in ("workers", "servers", "bandwidth", "step_ms", "compute_ms")),
+        "runs 0 time_ms",
+        "runs 0 time_ms update",
+    ],
+)
+def test_damaged_results_give_a_sane_plan_or_one_line(place, value, tmp_path):
+    run = RunResult("", "kvstore", False, 2, 1, bandwidth=8e6, step_ms=3000, compute_ms=9)
+    results = Results(Training("mlp", "digits", 1, 64, 0.1, 0), 250_000, 2, 1, 10, runs=[run])
+    document = holder = {"format": 1, **asdict(results)}
+    *parents, last = place.split()
+    for key in parents:
+        holder = holder[int(key) if key.isdigit() else key]
+    holder[last] = value
+    (tmp_path / "results.json").write_text(json.dumps(document))
+    try:
+        found = planned("--from", tmp_path)
+    except UsageError as error:
+        assert "\n" not in str(error)
+    else:
+        assert all(0 < option["efficiency"] <= 1 for option in found["predictions"])
+
+
 def test_results_without_a_breakdown_give_the_references_step():
     found = planned("--from", SAMPLES / "results-1.json", "--bandwidth", "1Gbit")
     assert (found["parameters"], found["workers"], found["inputs"]["batch_size"]) == (63446, 2, 64)
@@ -144,6 +185,8 @@ def test_results_without_a_breakdown_give_the_references_step():
     [
         ([], "Give one of"),
         ([*EXAMPLE, "--model", "mlp"], "Give one of"),
+        (["--model", "", *EXAMPLE[2:]], "Give one of"),
+        (["--model", "mlp", "--batch-size", "1e12", *EXAMPLE[4:]], "^Cannot time .*--batch-size.$"),
         (EXAMPLE[:-2], "needs --bandwidth"),
         ([*EXAMPLE[:2], *EXAMPLE[4:]], "needs --step-time"),
         ([*EXAMPLE, "--bandwidth", "10gb"], "--bandwidth: .*10Gbit .* 10GB/s"),
@@ -153,6 +196,7 @@ def test_results_without_a_breakdown_give_the_references_step():
         ([*EXAMPLE, "--plot", "plan.doc"], "ends in"),
         ([*EXAMPLE, "--plot", "/proc/none/plan.png"], "Choose another --plot"),
         (["--from", "absent.json"], "Cannot read"),
+        (["--from", "long" * 100], "Cannot read"),
     ],
 )
 def test_bad_input_names_its_cure(options, message):

@@ -10,6 +10,7 @@ from hvdgluon.units import (
     parse_bandwidth,
     parse_count,
     parse_price,
+    parse_rate,
     parse_seconds,
 )
 
@@ -24,6 +25,10 @@ from hvdgluon.units import (
         ("10Gb", 1e10),
         ("10Gb/s", 1e10),
         (" 10Gbit/s\n", 1e10),
+        ("10GbE", 1e10),
+        ("10 Gigabits per second", 1e10),
+        ("10,000 Mbit / s", 1e10),
+        ("1.25 gigabytes/second", 1e10),
         ("1.25GB/s", 1e10),
         ("1.25 GBps", 1e10),
         (".5 Mbytes/sec", 4e6),
@@ -35,7 +40,7 @@ def test_spellings(text, bits):
     assert parse_bandwidth(text) == bits
 
 
-@pytest.mark.parametrize("text", ["10", "10G", "10gb", "10GB", "10gb/s", "10GBPS"])
+@pytest.mark.parametrize("text", ["10", "10G", "10gb", "10GB", "10gb/s", "10GBPS", "10 giga"])
 def test_an_ambiguous_bandwidth_shows_both_readings(text):
     with pytest.raises(UsageError, match=r"ambiguous.* 10Gbit .* 10GB/s "):
         parse_bandwidth(text)
@@ -75,6 +80,7 @@ def test_any_text_is_read_or_refused(text):
         (parse_count, 250_000_000, "250M|250m|2.5e8|2.5E+8|.25B|250 million|250,000,000|250_000k"),
         (parse_count, 1_100_000, "1.1M| 1100000\n"),
         (parse_seconds, 0.05, "50ms|50 MS|0.05s|5e-2 seconds|50000us|50,000 µs|50 msecs"),
+        (parse_rate, 500_000_000, "500M|500M/s|5e8 per second"),
         (parse_seconds, 90, "1.5min|90 sec"),
         (parse_price, 3.06, "3.06|$3.06|3.06/h|€ 3.06 per hour|3.06 $/hr"),
     ],

@@ -9,7 +9,7 @@ import typer
 
 from hvdgluon.errors import UsageError
 from hvdgluon.lists import parse_counts
-from hvdgluon.units import parse_bandwidth, parse_count, parse_price, parse_seconds
+from hvdgluon.units import parse_bandwidth, parse_count, parse_price, parse_rate, parse_seconds
 
 Value = TypeVar("Value")
 
@@ -44,14 +44,13 @@ def plan(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
     """Predict step time, bottleneck and cost for allreduce and for parameter servers."""
-    from hvdgluon.compare.results import RESULTS_FILE, read_results
     from hvdgluon.planner import measured
     from hvdgluon.planner.model import Problem
     from hvdgluon.planner.plan import make_plan
     from hvdgluon.planner.prices import Prices
     from hvdgluon.planner.text import print_plan
 
-    if [params, model, results].count(None) != 2:
+    if [params, model or None, results].count(None) != 2:
         raise UsageError("Give one of --params 250M, --model NAME and --from results.json.")
     if shape and not model:
         raise UsageError("--shape describes a sample for --model. Leave it out.")
@@ -66,8 +65,8 @@ def plan(
     optional: dict[str, Any] = {
         "fabric": _read("--fabric", fabric, _parse_link),
         "latency": _read("--latency", latency, lambda text: parse_seconds(text, zero=True)),
-        "sum_rate": _read("--sum-rate", sum_rate, parse_count),
-        "update_rate": _read("--update-rate", update_rate, parse_count),
+        "sum_rate": _read("--sum-rate", sum_rate, parse_rate),
+        "update_rate": _read("--update-rate", update_rate, parse_rate),
     }
     prices = None
     if (hourly := _read("--worker-price", worker_price, parse_price)) is not None:
@@ -75,10 +74,7 @@ def plan(
         gpu = _read("--gpu-server-price", gpu_server_price, parse_price)
         prices = Prices(hourly, hourly if plain is None else plain, hourly if gpu is None else gpu)
 
-    found = measured.Measured()
-    if results:
-        path = results / RESULTS_FILE if results.is_dir() else results
-        found = measured.from_results(read_results(path))
+    found = measured.from_file(results) if results else measured.Measured()
     worker_count = _needed("--workers 8", worker_count or found.workers)
     link = _needed("--bandwidth 10Gbit", link or found.link)
     if model:  # slow, so after every other check

@@ -1,15 +1,21 @@
 """What the planner can learn from a `results.json`, or from a model on this machine."""
 
+import os
+import reprlib
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
-from hvdgluon.compare.results import Results, RunResult
+from hvdgluon.compare.results import RESULTS_FILE, Results, RunResult, read_results
+from hvdgluon.errors import UsageError
 from hvdgluon.planner.model import Architecture, Engines, Problem, predict
 
 _TIMING_SECONDS = 1
 _CLASSES = 10
+_SMALLEST, _LARGEST = 1e-6, 1e15  # between these, no product or ratio overflows
 
 
 @dataclass(frozen=True)
@@ -31,8 +37,41 @@ class Measured:
         return self.compute_seconds * batch_size / self.batch_size + self.update_seconds
 
 
+def from_file(path: Path) -> Measured:
+    """`path` is a `results.json`, or the folder that holds one."""
+    path = path / RESULTS_FILE if os.path.isdir(path) else path  # Path.is_dir() can raise
+    results = read_results(path)
+    for name, value, least in _numbers(results):
+        if not (isinstance(value, int | float) and least <= value <= _LARGEST):
+            raise UsageError(
+                f"{path} is damaged: {name} is {reprlib.repr(value)}. "
+                "Give a results.json that hvdgluon compare wrote."
+            )
+    return from_results(results)
+
+
+def _numbers(results: Results) -> Iterator[tuple[str, Any, float]]:
+    """Each number that the planner computes with: its name, value and least value."""
+    yield "parameters", results.parameters, 1
+    yield "cores", results.cores, 1
+    yield "batch_size", results.training.batch_size, 1
+    for run in _finished(results):
+        of = f"of run {run.name!r}"
+        yield f"workers {of}", run.workers, 1
+        yield f"servers {of}", run.servers, 1 if run.backend == "kvstore" else 0
+        for name in ("step_ms", "compute_ms", "bandwidth"):
+            if value := getattr(run, name):
+                yield f"{name} {of}", value, _SMALLEST
+        update = run.time_ms.get("update", 0) if isinstance(run.time_ms, dict) else None
+        yield f"time_ms.update {of}", update, 0
+
+
+def _finished(results: Results) -> list[RunResult]:
+    return [run for run in results.runs if not run.error and run.step_ms]
+
+
 def from_results(results: Results) -> Measured:
-    good = [run for run in results.runs if not run.error and run.step_ms]
+    good = _finished(results)
     ours = [run for run in good if is_modelled(run) and run.compute_ms]
     # The largest job that had a core for each worker, or else the smallest.
     typical = min(
@@ -105,15 +144,22 @@ def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed
     notes = [f"{name} was built for samples of shape {sample} and {_CLASSES} classes."]
     if not timed:
         return replace(found, notes=notes)
-    batch = mx.nd.random.uniform(shape=(batch_size, *sample))
     seconds: list[float] = []
-    while len(seconds) < 3 or sum(seconds[1:]) < _TIMING_SECONDS:
-        began = time.perf_counter()
-        with mx.autograd.record():
-            scores = net(batch)
-        scores.backward()
-        mx.nd.waitall()
-        seconds.append(time.perf_counter() - began)
+    try:
+        batch = mx.nd.random.uniform(shape=(batch_size, *sample))
+        while len(seconds) < 3 or sum(seconds[1:]) < _TIMING_SECONDS:
+            began = time.perf_counter()
+            with mx.autograd.record():
+                scores = net(batch)
+            scores.backward()
+            mx.nd.waitall()
+            seconds.append(time.perf_counter() - began)
+    except Exception as error:  # a user's forward pass can raise anything
+        reason = str(error).strip().splitlines() or [type(error).__name__]
+        raise UsageError(
+            f"Cannot time {name} on {batch_size:,} samples: {reason[-1].strip().rstrip('.')}. "
+            "Give --step-time, or a smaller --batch-size."
+        ) from error
     notes.append(
         "Forward and backward were timed on this CPU. For other devices, give --step-time."
     )

@@ -76,8 +76,9 @@ def make_plan(
     needed, notes = model.servers_needed(problem, workers), list(notes)
     if needed > workers:
         notes.append(
-            "A worker's own link cannot carry the model once a step time, so more servers than "
-            "workers gain nothing. Compress, accumulate gradients, or get faster links."
+            "A worker's own link cannot carry the model once a step time, so only a slow update "
+            "gains from more servers than workers. Compress, accumulate gradients, or get faster "
+            "links."
         )
     servers = servers or min(needed, workers)
     options = [

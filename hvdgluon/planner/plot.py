@@ -25,8 +25,11 @@ def save_plot(plan: Plan, path: Path) -> None:
             label = f"{option.label}: scales to {stop:,}" if stop else option.label
             (line,) = axes.plot(counts, list(option.curve.values()), dashes, label=label)
             axes.plot(plan.workers, option.prediction.samples_per_second, "o", c=line.get_color())
+        axes.plot([], [], "o", color="grey", label=f"the plan: {plan.workers:,}")
         axes.set(xlabel="workers", ylabel="samples a second", yscale="log")
         axes.set_xscale("log", base=2)
+        if plan.workers <= counts[-1]:
+            axes.set_xticks([count for count in counts if count.bit_count() == 1])
         axes.xaxis.set_major_formatter("{x:,.0f}")
         axes.yaxis.set_major_formatter("{x:,.10g}")
         axes.yaxis.set_minor_formatter("")

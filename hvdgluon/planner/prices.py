@@ -50,9 +50,10 @@ def judge_gpu_servers(problem: Problem, workers: int, prices: Prices | None) -> 
     seconds = predict(problem, "dedicated", workers, 1).seconds
     ratio = seconds["server update"] / seconds["server link"]
     if ratio <= 1:
+        percent = float(f"{100 * ratio:.2g}")  # first, or 100 would be 1e+02
         return GpuVerdict(
             False,
-            f"No. With any number of servers, summing and updating take {100 * ratio:.2g}% of the "
+            f"No. With any number of servers, summing and updating take {percent:g}% of the "
             "time that a server's link needs, and overlap with it. They would set the pace only "
             f"on links above {format_bandwidth(float(f'{8 * problem.link / ratio:.2g}'))}.",
         )

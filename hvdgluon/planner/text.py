@@ -16,8 +16,10 @@ _BAR_WIDTH = 12
 
 def print_plan(plan: Plan) -> None:
     console, problem = Console(markup=False, emoji=False, highlight=False), plan.problem
+    workers = "1 worker" if plan.workers == 1 else f"{plan.workers:,} workers, each"
+    samples = f"{_number(problem.batch_size)} sample{'s' * (problem.batch_size != 1)}"
     console.print(
-        f"{plan.workers:,} workers, each with {problem.batch_size:g} samples in a step of "
+        f"{workers} with {samples} in a step of "
         f"{format_seconds(problem.step_seconds)}, on links of "
         f"{format_bandwidth(8 * problem.link)}. "
         f"The model has {problem.parameters:,} weights ({format_bytes(problem.model_bytes)}).\n\n"
@@ -31,7 +33,7 @@ def print_plan(plan: Plan) -> None:
             option.label,
             format_seconds(option.prediction.step_seconds),
             _number(option.prediction.samples_per_second),
-            f"{option.prediction.efficiency:.0%}",
+            _percent(option.prediction.efficiency),
             option.prediction.bottleneck,
             f"{option.scaling_stops_at:,}" if option.scaling_stops_at else f"over {MOST_WORKERS:,}",
         )
@@ -77,6 +79,10 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[str]], justify: str 
     for row in rows:
         table.add_row(*row)
     return table
+
+
+def _percent(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.01 else "under 1%"
 
 
 def _number(value: float) -> str:
