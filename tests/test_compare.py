@@ -12,6 +12,7 @@ import needs
 import pytest
 from rich.console import Console
 
+from hvdgluon.cli.compare import compare as compare_here
 from hvdgluon.compare import earlier
 from hvdgluon.compare.comparison import run_comparison
 from hvdgluon.compare.measure import block_rates
@@ -169,6 +170,54 @@ def test_runs_of_other_conditions_are_set_aside_and_not_reused(tmp_path):
     assert earlier.set_aside(path, kept=0).name == "results.2.json"
 
 
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"samples_per_second": "fast"}, "samples_per_second cannot be 'fast'"),
+        ({"step_ms": math.nan}, "step_ms cannot be nan"),
+        ({"workers": [2]}, "workers cannot be [2]"),
+        ({"backend": "mpi"}, "backend cannot be 'mpi'"),
+        ({"history": [{"epoch": 1, "loss": "low"}]}, "loss cannot be 'low'"),
+        ({"samples_per_second": None}, None),
+        ({"samples_per_second_range": [2, 1]}, None),
+        ({"time_ms": {"other": 1}}, None),
+        ({"staleness": {"old": 1}}, None),
+    ],
+)
+def test_an_edited_run_is_measured_again(tmp_path, edit, reason):
+    path, planned = tmp_path / "results.json", read_results(SAMPLE)
+    document = json.loads(SAMPLE.read_text())
+    document["runs"][1] |= edit
+    path.write_text(json.dumps(document))
+    kept = earlier.finished_runs(path, planned, plan_runs([2], [1]))
+    assert len(kept) == (0 if reason else 3)
+    assert earlier.obstacle(path, planned) == (reason and f"they cannot be read ({reason})")
+    assert earlier.set_aside(path, kept=1 + len(kept) if kept else 0)
+
+
+def test_it_says_why_earlier_runs_are_not_kept():
+    planned = replace(read_results(SAMPLE), threads_per_rank=7)
+    assert earlier.obstacle(SAMPLE, planned) == "threads_per_rank was 1 and is now 7"
+
+
+def test_a_hang_up_of_a_short_fresh_comparison_leaves_a_report(tmp_path, monkeypatch, capsys):
+    def measure(orders, *_, **__):
+        if orders.run.backend != "local":
+            assert callable(signal.getsignal(signal.SIGHUP))
+            signal.raise_signal(signal.SIGHUP)
+        return read_results(SAMPLE).runs[0]
+
+    monkeypatch.setattr("hvdgluon.compare.comparison.measure_run", measure)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            compare_here(epochs=1, batch_size=500, out=tmp_path, fresh=True)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert "goes on if you leave out --fresh" in capsys.readouterr().err
+    assert "Too few steps were timed (1)" in (tmp_path / "report.html").read_text()
+
+
 def test_lists_make_one_run_for_each_setting_that_differs():
     runs = plan_runs([4, 1, 4], [1, 2], [None, 1e8], parse_modes(["all"]))
     assert len({run.name for run in runs}) == len({run.setting for run in runs}) == len(runs) == 78
@@ -240,6 +289,9 @@ def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="Choose another --out"):
         run_comparison(TRAINING, [], tmp_path / "file", observer=pytest.fail)
+    (tmp_path / "report.html").mkdir()
+    with pytest.raises(UsageError, match="is not a file"):
+        run_comparison(TRAINING, [], tmp_path, observer=pytest.fail)
     with pytest.raises(UsageError, match="Lower --batch-size"):
         run_comparison(replace(TRAINING, batch_size=5000), [], tmp_path, observer=pytest.fail)
 

@@ -61,6 +61,7 @@ def test_a_difference_within_noise_is_a_tie(speed, spread, tie):
     found = findings(run("hvdgluon-horovod", 1000), run("hvdgluon-kvstore", speed, spread=spread))
     assert found["Fastest"].startswith("hvdgluon-kvstore")
     assert ("a tie with hvdgluon-horovod" in found["Fastest"]) == tie
+    assert ("hides a factor of 1.5" in found["Engine"]) == (spread == 0.4)
     assert ("a tie" if tie else "the kvstore is 1.50 times as fast") in found["Engine"]
 
 
@@ -71,6 +72,22 @@ def test_it_says_when_one_process_is_faster():
     assert found["Change"].startswith("Train in one process")
 
 
+def test_it_never_advises_both_fewer_and_more_workers():
+    found = findings(run("reference", 3000), run("hvdgluon-horovod", 1000, compute=50))
+    assert "Add workers" not in found["Change"]
+
+
+def test_jobs_of_one_say_nothing_of_engines():
+    found = findings(*(run(f"hvdgluon-{name}", 1000, workers=1) for name in ("horovod", "kvstore")))
+    assert "Engine" not in found
+
+
+def test_a_fast_asynchronous_worker_is_charged_only_its_own_steps_bytes():
+    fields = LINK | {"server_bytes": [60_000], "time_ms": {"compute": 1, "other": 47}}
+    found = findings(run("hvdgluon-kvstore", 1000, mode="async", **fields))
+    assert "45.0 ms of a mean step's 48.0" in found["Bottleneck"]
+
+
 LINK = {"bandwidth": 8e6, "bytes_sent": 25_000, "bytes_received": 25_000}
 
 
@@ -79,8 +96,10 @@ LINK = {"bandwidth": 8e6, "bytes_sent": 25_000, "bytes_received": 25_000}
     [
         ({"compute": 50}, 1, "Compute", "Add workers"),
         ({"compute": 10}, 5, "The straggler", "async"),
-        ({"compute": 10, "mode": "async"}, 5, "The engine", "batch size"),
+        ({"compute": 10, "mode": "async"}, 5, "The engine", "raise the batch size."),
         ({"workers": 4}, 1, "The cores", "at most 2 workers"),
+        ({"stock": True}, 1, "The engine", "raise the batch size."),
+        (LINK | {"server_bytes": [50_000, 0], "servers": 2}, 1, "The server link", "unevenly"),
         (LINK | {"server_bytes": [50_000]}, 1, "The server link", "Add servers, up to 2"),
         (LINK | {"bytes_sent": 50_000, "server_bytes": [50_100] * 2}, 1, "The worker link", "less"),
     ],
@@ -96,7 +115,8 @@ def test_the_bottleneck_and_its_cure(fields, straggler, bottleneck, cure):
     ("speeds", "advice"),
     [
         ((1000, 2000, 2020), "2.00 times as fast with 2 as with 1, and no faster with more"),
-        ((1000, 1020, 900), "gains nothing from more than 1"),
+        ((1000, 1020, 900), "gains nothing from more than 1. Here the workers and servers share"),
+        ((1000, 1040, 1080), "1.08 times as fast with 3 as with 1."),
     ],
 )
 def test_the_fewest_servers_that_tie_with_the_best(speeds, advice):
@@ -160,4 +180,6 @@ def test_users_text_stays_text_on_a_narrow_page(tmp_path):
 def test_a_report_without_a_distributed_run_says_so(tmp_path):
     results = Results(TRAINING, 1000, 2, 1, 10, unfinished=3, runs=[run("reference", 100)])
     write_report(results, tmp_path / "report.html")
-    assert re.search(r"no verdict.*\n.*Unfinished: 3", (tmp_path / "report.html").read_text())
+    assert re.search(
+        r"no verdict.*\n.*Unfinished: the verdict lacks 3", (tmp_path / "report.html").read_text()
+    )

@@ -1,5 +1,7 @@
 """`hvdgluon compare`."""
 
+import signal
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -22,6 +24,17 @@ def lab_bandwidth(text: str | None) -> float | None:
     JobSpec(["python"], 1, bandwidth=bandwidth)  # raises if no link can have this rate
     check_available()
     return bandwidth
+
+
+def _unwind_on_hangup() -> None:
+    """A closed terminal then leaves a report, and no temporary files. `nohup` is respected."""
+
+    def leave(number: int, _: object) -> None:
+        signal.signal(number, signal.SIG_IGN)  # the shell sends a second one
+        sys.exit(128 + number)
+
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, leave)
 
 
 def compare(
@@ -81,6 +94,7 @@ def compare(
         parse_modes(split_names("--modes", modes)),
         stock=stock,
     )
+    _unwind_on_hangup()
     with shown_progress(epochs) as observer:
         results = run_comparison(
             training, runs, out, timeout=timeout, fresh=fresh, observer=observer

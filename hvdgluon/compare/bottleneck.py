@@ -19,6 +19,9 @@ def find_bottleneck(run: RunResult, results: Results) -> Bottleneck | None:
     compute, update = run.time_ms["compute"], run.time_ms.get("update", 0)
     slowed = results.training.straggler if run.is_synchronous and run.workers > 1 else 1
     worker_link, server_link = link_ms(run)
+    if not run.is_synchronous and run.step_ms:
+        # Bytes are for a global batch, but a worker that outruns the others steps more often.
+        server_link *= min(1, step / run.step_ms)
     # Rounding must not blame servers whose links are no busier than a worker's.
     link = "the server link" if server_link > 1.1 * worker_link else "the worker link"
     parts = {
@@ -31,7 +34,7 @@ def find_bottleneck(run: RunResult, results: Results) -> Bottleneck | None:
     rest = "the cores" if run.workers > results.cores else "the engine"
     parts[rest] = step - sum(parts.values())
     name = max(parts, key=parts.__getitem__)
-    share = f"{min(parts[name], step):,.1f} ms of the step's {step:,.1f}"
+    share = f"{min(parts[name], step):,.1f} ms of a mean step's {step:,.1f}"
     evidence, cure = _explain(name, run, results)
     return Bottleneck(name, evidence.format(share), cure)
 
@@ -44,6 +47,10 @@ def link_ms(run: RunResult) -> tuple[float, float]:
     return 8000 * worker / run.bandwidth, 8000 * max(run.server_bytes, default=0) / run.bandwidth
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def _explain(name: str, run: RunResult, results: Results) -> tuple[str, str]:
     fewer_bytes = (
         "Raise the batch size, or get faster links."
@@ -54,8 +61,12 @@ def _explain(name: str, run: RunResult, results: Results) -> tuple[str, str]:
         servers = "Redis is one host. Use the kvstore with several servers, or Horovod."
     elif not run.is_synchronous or run.stock:
         servers = "Add servers if they share the load evenly. If not, use hvdgluon.Trainer."
+    elif run.servers >= run.workers:
+        servers = "The servers share the load unevenly. Use Horovod, which needs none."
     else:
         servers = f"Add servers, up to {run.workers}, or use Horovod, which needs none."
+    # Only hvdgluon.Trainer has that option.
+    accumulate = ", or use accumulate=" if run.is_synchronous and not run.stock else ""
     return {
         "compute": (
             "Forward and backward take {}",
@@ -66,13 +77,13 @@ def _explain(name: str, run: RunResult, results: Results) -> tuple[str, str]:
             "Replace the slow worker, or stop waiting for it (--modes async,easgd).",
         ),
         "the cores": (
-            f"With {run.workers} workers on {results.cores} cores, waiting for one and running "
-            "the engine take {}",
-            f"Use at most {results.cores} workers on this machine, or one with more cores.",
+            f"With {run.workers} workers on {counted(results.cores, 'core')}, waiting for a core "
+            "and running the engine take {}",
+            f"Use at most {counted(results.cores, 'worker')} here, or a machine with more cores.",
         ),
         "the update": (
             "The optimizer takes {}",
-            "Raise the batch size, or use accumulate=, so that it runs less often.",
+            f"To run it less often, raise the batch size{accumulate}.",
         ),
         "the worker link": (
             "A worker's bytes need {}",
@@ -81,6 +92,6 @@ def _explain(name: str, run: RunResult, results: Results) -> tuple[str, str]:
         "the server link": ("The busiest server's bytes need {}", servers),
         "the engine": (
             "Copying, encoding and exchanging messages take {}",
-            "To give each exchange more work, raise the batch size, or use accumulate=.",
+            f"To give each exchange more work, raise the batch size{accumulate}.",
         ),
     }[name]

@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from hvdgluon.compare import earlier
-from hvdgluon.compare.measure import measure_run
+from hvdgluon.compare.measure import BLOCKS, measure_run
 from hvdgluon.compare.results import REPORT_FILE, RESULTS_FILE, Results, RunResult, write_results
-from hvdgluon.compare.settings import CHECKED_STEPS, REFERENCE, Run, Training
+from hvdgluon.compare.settings import CHECKED_STEPS, REFERENCE, Run, Training, warm_up_steps
 from hvdgluon.compare.workspace import Orders, Workspace, initial_weights_file
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
@@ -60,7 +60,9 @@ def run_comparison(
         if done:
             observer.say(f"Kept {len(done)} finished runs of {path}. --fresh measures them again.")
         if copy := earlier.set_aside(path, len(done)):
-            observer.say(f"Copied the earlier results to {copy}.")
+            reason = None if fresh else earlier.obstacle(path, results)
+            why = f" None is kept, because {reason}." if reason else ""
+            observer.say(f"Copied the earlier results to {copy}.{why}")
 
         def record() -> None:
             results.runs = [done[run] for run in runs if run in done]
@@ -82,17 +84,20 @@ def run_comparison(
                     observer.end(result)
                 elif run is REFERENCE and results.unfinished:
                     result = measure(Orders(training, run, only_weights=True), workspace, None)
+                    if result.error:
+                        observer.say(f"No weight errors, for the reference failed: {result.error}")
                 else:
                     continue
                 if run is REFERENCE and result.max_weight_error is None:
                     reference = None
         finally:
-            if results.unfinished:
-                observer.say(f"{path} keeps {len(results.runs)} runs. The same command goes on.")
             if results.runs:
                 from hvdgluon.compare.report import write_report  # matplotlib is slow to import
 
                 write_report(results, out / REPORT_FILE)
+            if results.unfinished:  # last, because the terminal may be gone
+                again = "The same command goes on" + " if you leave out --fresh" * fresh
+                observer.say(f"{path} keeps {len(results.runs)} of {len(runs)} runs. {again}.")
     return results
 
 
@@ -127,15 +132,19 @@ def _prepare(training: Training, workers: int, folder: Path) -> Results:
             f"Ranks outnumber cores: {workers} workers share {cores}, so their times include "
             "waiting for a core, and understate what as many machines would do."
         )
+    steps = training.epochs * (len(data.train) // training.batch_size)
+    if (timed := steps - warm_up_steps(steps)) < BLOCKS:
+        notes.append(
+            f"Too few steps were timed ({timed}) to tell a difference from noise. "
+            "Raise --epochs, or lower --batch-size."
+        )
     trained = [param for param in net.collect_params().values() if param.grad_req != "null"]
     return Results(
         training,
         parameters=sum(param.data().size for param in trained),
         cores=cores,
         threads_per_rank=max(1, cores // workers),
-        checked_steps=min(
-            CHECKED_STEPS, training.epochs * (len(data.train) // training.batch_size)
-        ),
+        checked_steps=min(CHECKED_STEPS, steps),
         fingerprint=_fingerprint([param.data().asnumpy() for param in trained], data.train),
         notes=notes,
     )
@@ -160,3 +169,6 @@ def _check_writable(out: Path) -> None:
         raise UsageError(
             f"Cannot write to the folder {out}: {error.strerror}. Choose another --out."
         ) from error
+    for path in (out / RESULTS_FILE, out / REPORT_FILE):
+        if path.exists() and not path.is_file():
+            raise UsageError(f"{path} is in the way, and is not a file. Choose another --out.")

@@ -17,7 +17,7 @@ from hvdgluon.compare.workspace import EPOCH_DONE, Orders, RankReport, Workspace
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.launch import JobSpec, run_job
 
-_BLOCKS = 7
+BLOCKS = 7
 
 
 def measure_run(
@@ -47,7 +47,7 @@ def measure_run(
         return RunResult(**asdict(run), error="A worker exited before it had finished training.")
     history = _history(training, run, reports)
     rates = sorted(block_rates(reports, run.is_synchronous))
-    rates = rates[1:-1] if len(rates) == _BLOCKS else rates  # one stall would tie it with all
+    rates = rates[1:-1] if len(rates) == BLOCKS else rates  # one stall would tie it with all
     diverged = [epoch.epoch for epoch in history if epoch.loss is None]
     staleness: Counter[str] = sum((Counter(report.staleness) for report in reports), Counter())
     return RunResult(
@@ -70,7 +70,7 @@ def measure_run(
 def block_rates(reports: Sequence[RankReport], synchronous: bool) -> list[float]:
     """The job's samples a second, in each of a few equal blocks of its timed steps."""
     working = [report for report in reports if report.step_seconds]
-    blocks = min(_BLOCKS, max(len(report.step_seconds) for report in working))
+    blocks = min(BLOCKS, max(len(report.step_seconds) for report in working))
 
     def summed(values: Sequence[float]) -> np.ndarray:
         if len(values) < blocks:  # a slow rank counts in every block with its whole run

@@ -3,9 +3,10 @@
 import json
 import math
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from hvdgluon.compare.settings import Run, Training
 from hvdgluon.errors import UsageError
@@ -13,6 +14,7 @@ from hvdgluon.errors import UsageError
 FORMAT = 1
 RESULTS_FILE = "results.json"
 REPORT_FILE = "report.html"
+_LARGEST = 1e100  # far above any figure, and products of a few such stay finite
 
 
 @dataclass(frozen=True)
@@ -85,19 +87,34 @@ def read_results(path: Path) -> Results:
         document = json.loads(path.read_bytes())
         version = document.pop("format")
         if version == FORMAT:
-            runs = [
-                RunResult(**run | {"history": [EpochResult(**epoch) for epoch in run["history"]]})
-                for run in document["runs"]
-            ]
-            return Results(
-                **document | {"training": Training(**document["training"]), "runs": runs}
-            )
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            return _parsed(document, Results, "results")
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(
             f"Cannot read {path} ({type(error).__name__}: {error}). "
             "Give a results.json that hvdgluon compare wrote."
         ) from error
     raise UsageError(f"{path} has format {version}, but this hvdgluon reads {FORMAT}. Upgrade it.")
+
+
+def _parsed(value: Any, kind: Any, name: str) -> Any:
+    """`value` as a `kind`, so that a hand's mistake shows here and not in some later sum."""
+    origin, inner = get_origin(kind), get_args(kind)
+    if origin is UnionType:  # always with None
+        return None if value is None else _parsed(value, inner[0], name)
+    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
+        kinds = get_type_hints(kind)
+        return kind(**{key: _parsed(item, kinds[key], key) for key, item in value.items()})
+    if origin is dict and isinstance(value, dict):
+        return {key: _parsed(item, inner[1], name) for key, item in value.items()}
+    if origin is list and isinstance(value, list):
+        return [_parsed(item, inner[0], name) for item in value]
+    if kind in (int, float):
+        fits = type(value) in (int, kind) and 0 <= value < _LARGEST
+    else:
+        fits = value in inner if origin is Literal else type(value) is kind
+    if not fits:
+        raise ValueError(f"{name} cannot be {value!r:.40}")
+    return value
 
 
 def _without_non_finite(value: Any) -> Any:

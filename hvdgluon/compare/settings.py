@@ -92,6 +92,11 @@ class Run:
 REFERENCE = Run("reference", "local", stock=True, workers=1, servers=0)
 
 
+def warm_up_steps(steps: int) -> int:
+    """The first steps build graphs and connections, so they are not timed."""
+    return min(CHECKED_STEPS, steps // 2)
+
+
 def evaluated_steps(epochs: int, epoch_steps: int) -> list[int]:
     """The end of each epoch, and points within them where a few long epochs would draw no curve."""
     parts = max(1, min(_CURVE_POINTS // epochs, epoch_steps // _LEAST_STEPS_A_POINT))

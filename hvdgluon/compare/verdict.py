@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hvdgluon.compare.bottleneck import find_bottleneck
+from hvdgluon.compare.bottleneck import counted, find_bottleneck
 from hvdgluon.compare.results import Results, RunResult
 from hvdgluon.units import format_bandwidth
 
@@ -11,6 +11,7 @@ LEAST_DIFFERENCE = 0.05
 """Runs are not alternated, so a smaller difference in speed is noise however steady each was."""
 _ACCURACY_LOSS = 0.015
 _NAMED_TIES = 4
+_LOOSE_TIE = 1.25
 
 
 @dataclass(frozen=True)
@@ -77,30 +78,33 @@ def _findings(runs: list[RunResult], results: Results) -> dict[str, str]:
     if fastest.workers == 1:
         alone, changes = None, ["Give --workers 2 or more, to see what distributing gains."]
     elif alone and (speed(alone) > speed(fastest) or is_tie(alone, fastest)):
+        if bottleneck and bottleneck.name == "compute":  # its usual cure is more workers
+            changes = ["To give each worker more to do, raise the batch size."]
         changes.insert(0, "Train in one process for now, since more gain nothing here.")
     findings = {
         "Fastest": _fastest(runs, alone),
         "Bottleneck": bottleneck and f"{bottleneck.name.capitalize()}. {bottleneck.evidence}.",
         "Change": " ".join(changes),
         "Accuracy": reference and _accuracy(runs, reference),
-        "Engine": _engine(runs),
-        "Servers": _servers(runs),
     }
+    if fastest.workers > 1:
+        findings |= {"Engine": _engine(runs), "Servers": _servers(runs, results.cores)}
     return {heading: text for heading, text in findings.items() if text}
 
 
 def _fastest(runs: Sequence[RunResult], alone: RunResult | None) -> str:
     best, *others = runs
-    tied = [run.name for run in others if is_tie(best, run)]
+    tied = [run for run in others if is_tie(best, run)]
     text = f"{best.name}, at {speed(best):,.0f} samples a second."
     if tied:
-        unnamed = [f"{len(tied) - _NAMED_TIES} more"] * (len(tied) > _NAMED_TIES)
-        text += f" Within noise it is a tie with {', '.join(tied[:_NAMED_TIES] + unnamed)}."
+        names = ", ".join(run.name for run in tied[:_NAMED_TIES])
+        unnamed = f" and {len(tied) - _NAMED_TIES} more" * (len(tied) > _NAMED_TIES)
+        text += f" Within noise it is a tie with {names}{unnamed}.{_doubt(best, tied[-1])}"
     stock = next((run for run in runs if run.stock), None)
     if stock and not is_tie(best, stock):
         text += f" That is {_ratio(best, stock):.2f} times the fastest stock trainer."
     if alone and is_tie(best, alone):
-        text += " It is a tie with one process alone."
+        text += f" It is a tie with one process alone.{_doubt(best, alone)}"
     elif alone and speed(best) > speed(alone):
         text += f" It is {_ratio(best, alone):.2f} times as fast as one process alone."
     elif alone:
@@ -129,6 +133,8 @@ def _engine(runs: Sequence[RunResult]) -> str | None:
         return None
     names = {"horovod": "Horovod", "kvstore": "the kvstore"}
     faster, slower = sorted(best.values(), key=speed, reverse=True)
+    if doubt := _doubt(faster, slower):
+        return f"With {workers} workers it is a tie.{doubt}"
     if is_tie(faster, slower):
         return f"With {workers} workers it is a tie, and Horovod needs no servers."
     return (
@@ -137,7 +143,7 @@ def _engine(runs: Sequence[RunResult]) -> str | None:
     )
 
 
-def _servers(runs: Sequence[RunResult]) -> str | None:
+def _servers(runs: Sequence[RunResult], cores: int) -> str | None:
     """For the first of hvdgluon's modes on the kvstore, at the largest size."""
     ours = [run for run in runs if run.backend == "kvstore" and not run.stock]
     if not ours:
@@ -146,15 +152,31 @@ def _servers(runs: Sequence[RunResult]) -> str | None:
     counts = [run for run in ours if (run.mode, run.workers) == (best.mode, best.workers)]
     if len(counts) < 2:
         return None
-    enough = min((run for run in counts if is_tie(run, best)), key=lambda run: run.servers)
-    fewest = min(counts, key=lambda run: run.servers)
+    counts.sort(key=lambda run: run.servers)
+    fewest, most = counts[0], counts[-1]
     start = f"With {best.workers} workers, {best.kind}"
-    if enough is fewest:
-        return f"{start} gains nothing from more than {fewest.servers}."
-    more = ", and no faster with more" * (enough.servers < max(run.servers for run in counts))
+    if is_tie(fewest, best):
+        if doubt := _doubt(best, fewest):
+            return f"{start} with {best.servers} is a tie with {fewest.servers}.{doubt}"
+        crowded = f" Here the workers and servers share {counted(cores, 'core')}."
+        crowded *= most.workers + most.servers > cores
+        return f"{start} gains nothing from more than {fewest.servers}.{crowded}"
+    enough = next(run for run in counts if is_tie(run, best) and not is_tie(run, fewest))
+    more = ", and no faster with more" * (enough is not most and not _doubt(best, enough))
     return (
         f"{start} is {_ratio(enough, fewest):.2f} times as fast with {enough.servers} as with "
         f"{fewest.servers}{more}."
+    )
+
+
+def _doubt(one: RunResult, other: RunResult) -> str:
+    """A tie between runs that are far apart shows unsteady timing, not equal speed."""
+    gap = max(_ratio(one, other), _ratio(other, one))
+    if gap < _LOOSE_TIE or not is_tie(one, other):
+        return ""
+    return (
+        f" The timing is so unsteady that it hides a factor of {gap:.1f}: "
+        "raise --epochs, or use a quieter machine."
     )
 
 

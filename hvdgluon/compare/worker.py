@@ -15,7 +15,7 @@ import numpy as np
 from mxnet import autograd, gluon
 
 from hvdgluon.compare.contenders import join_run
-from hvdgluon.compare.settings import CHECKED_STEPS, evaluated_steps
+from hvdgluon.compare.settings import CHECKED_STEPS, evaluated_steps, warm_up_steps
 from hvdgluon.compare.traffic import read_traffic
 from hvdgluon.compare.workspace import EPOCH_DONE, RankReport, Workspace
 from hvdgluon.data.datasets import load_data
@@ -47,8 +47,7 @@ class Rank:
     def train(self) -> None:
         """In stretches of global batches, between which the weights can be looked at."""
         report, total = self.report, self.training.epochs * self.epoch_steps
-        # The first steps build graphs and connections, so they are not timed.
-        checked, warm_up = min(CHECKED_STEPS, total), min(CHECKED_STEPS, total // 2)
+        checked, warm_up = min(CHECKED_STEPS, total), warm_up_steps(total)
         cuts = sorted({0, *report.marks, checked, warm_up})
         gc.collect()  # or its first pass over the imports stalls some step for 0.1 s
         for start, stop in pairwise(cuts):

@@ -39,7 +39,7 @@ def learning(runs: Sequence[RunResult]) -> Figure | None:
     grid[0, 1].set(title="By time")
     grid[1, 0].set(xlabel="samples", ylabel="held-out accuracy")
     grid[1, 0].xaxis.set_major_formatter(EngFormatter(sep=""))
-    grid[1, 0].yaxis.set_major_formatter("{x:.1%}")
+    grid[1, 0].yaxis.set_major_formatter(PercentFormatter(1))
     ends = [run.history[-1].elapsed_seconds for run in shown]
     if max(ends) > 10 * min(ends):
         grid[1, 1].set_xscale("log")

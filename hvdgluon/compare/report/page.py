@@ -85,7 +85,8 @@ def _verdict(results: Results) -> Iterator[str]:
         warnings.append("No distributed run has ended well, so there is no verdict.")
     if results.unfinished:
         warnings.append(
-            f"Unfinished: {results.unfinished} of the runs are missing. The same command goes on."
+            f"Unfinished: the verdict lacks {results.unfinished} of the runs. "
+            "The same command, without --fresh, goes on."
         )
     if failed := [run.name for run in results.runs if run.error]:
         warnings.append(f"Failed, with the reasons at the end: {', '.join(failed)}.")
