@@ -39,6 +39,7 @@ def repeat_wait_and_lose_a_peer(folder):
 
     with open("/proc/self/maps") as maps:
         segments = [line for line in maps if "/dev/shm/" in line]
+    # Memory without a name cannot outlive the job.
     assert segments and all(line.rstrip().endswith("(deleted)") for line in segments)
 
     if job.rank == 2:
@@ -50,11 +51,9 @@ def repeat_wait_and_lose_a_peer(folder):
 
 
 def test_runs_repeat_waits_sleep_and_a_dead_peer_is_noticed(tmp_path):
-    before = set(os.listdir("/dev/shm"))
     with pytest.raises(JobError, match="SIGKILL"):
         hg.spawn(repeat_wait_and_lose_a_peer, 3, "kvstore", args=[str(tmp_path)], timeout=90)
     assert (tmp_path / "noticed").exists()
-    assert set(os.listdir("/dev/shm")) <= before
 
 
 def interrupt_a_step_then_save(folder):
