@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from conformance.world import ADAM, World, batches, mlp
 from needs import small_tmpfs
+from redis_server import wait_until
 
 import hvdgluon as hg
 from hvdgluon.errors import JobError
@@ -51,9 +52,12 @@ def repeat_wait_and_lose_a_peer(folder):
 
 
 def test_runs_repeat_waits_sleep_and_a_dead_peer_is_noticed(tmp_path):
+    before = set(os.listdir("/dev/shm"))
     with pytest.raises(JobError, match="SIGKILL"):
         hg.spawn(repeat_wait_and_lose_a_peer, 3, "kvstore", args=[str(tmp_path)], timeout=90)
     assert (tmp_path / "noticed").exists()
+    # The test that runs beside this one may have files there for a moment. A leak stays.
+    wait_until(lambda: set(os.listdir("/dev/shm")) <= before)
 
 
 def interrupt_a_step_then_save(folder):
