@@ -11,3 +11,8 @@ class UsageError(HvdgluonError, ValueError):
 
 class JobError(HvdgluonError, RuntimeError):
     """The job cannot go on: its ranks disagree, or one of its processes failed."""
+
+
+def require_at_least(option: str, value: int, least: int) -> None:
+    if value < least:
+        raise UsageError(f"{option} must be at least {least}, not {value}.")

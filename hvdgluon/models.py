@@ -9,13 +9,16 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block, nn
+from mxnet.gluon import Block, Parameter, nn
 
 from hvdgluon.data.datasets.user_code import call_user_function, names_a_function
 from hvdgluon.errors import UsageError
 from hvdgluon.zoo import load_zoo
 
 Shape = tuple[int, ...]
+
+USUAL_CLASSES = 10
+"""Where there is no data to tell them."""
 
 # The zoo's other models detect, segment or track, and most download a backbone when built.
 _CLASSIFIER = re.compile(
@@ -54,14 +57,23 @@ def build_model(
                 f"Model {name} returns {given} for a sample, but the data has {classes} classes. "
                 f"End it with Dense({classes})."
             )
-        if all(param.grad_req == "null" for param in net.collect_params().values()):
+        if not trained_parameters(net):
             raise UsageError(f"Model {name} has no parameter to train. Give it one.")
         return net
-    reason = str(failures[0]).strip().splitlines() or [type(failures[0]).__name__]
     raise UsageError(
-        f"Model {name} cannot take samples of shape {shape}: {reason[-1].strip()}. "
+        f"Model {name} cannot take samples of shape {shape}: {reason_of(failures[0])}. "
         "Choose a model that fits the data; mlp fits any."
     ) from failures[0]
+
+
+def reason_of(error: Exception) -> str:
+    """Its last line: MXNet puts a native stack trace before that."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1].strip()
+
+
+def trained_parameters(net: Block) -> list[Parameter]:
+    return [param for param in net.collect_params().values() if param.grad_req != "null"]
 
 
 def rank_dependent_layers(net: Block) -> list[str]:

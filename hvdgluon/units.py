@@ -62,9 +62,8 @@ def parse_bandwidth(text: str) -> float:
 
 def format_bandwidth(bits_per_second: float) -> str:
     """Such as `100Mbit`, to six digits. `parse_bandwidth` reads it back."""
-    rounded = float(f"{bits_per_second:g}")  # first, or 999,999,999 would be 1000Mbit
-    power = sum(rounded >= 1000**step for step in range(1, len(_PREFIXES)))
-    return f"{rounded / 1000**power:g}{_PREFIXES[power]}bit"
+    number, prefix = _with_prefix(bits_per_second, digits=6)
+    return f"{number:g}{prefix}bit"
 
 
 def parse_count(text: str) -> int:
@@ -115,14 +114,19 @@ def parse_price(text: str) -> float:
 
 
 def format_bytes(count: float) -> str:
-    rounded = float(f"{count:.3g}")
-    power = sum(rounded >= 1000**step for step in range(1, len(_PREFIXES)))
-    return f"{rounded / 1000**power:,g} {_PREFIXES[power]}B"
+    number, prefix = _with_prefix(count, digits=3)
+    return f"{number:,g} {prefix}B"
 
 
 def format_seconds(seconds: float) -> str:
     rounded = float(f"{seconds:.3g}")
     return f"{rounded:,.12g} s" if rounded >= 1 else f"{1000 * rounded:g} ms"
+
+
+def _with_prefix(value: float, digits: int) -> tuple[float, str]:
+    rounded = float(f"{value:.{digits}g}")  # first, or 999,999,999 would be 1000M
+    power = sum(rounded >= 1000**step for step in range(1, len(_PREFIXES)))
+    return rounded / 1000**power, _PREFIXES[power]
 
 
 def _split(text: str) -> tuple[Decimal | None, str]:

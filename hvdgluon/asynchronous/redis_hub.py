@@ -12,7 +12,7 @@ from hvdgluon.asynchronous import description
 from hvdgluon.asynchronous.description import Description
 from hvdgluon.asynchronous.flat_model import Snapshot
 from hvdgluon.asynchronous.hub import AsyncStats, GradientHub, Push
-from hvdgluon.asynchronous.stored import StoredModel
+from hvdgluon.asynchronous.stored import StoredModel, register
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.gradients.layout import Layout
 from hvdgluon.state import codec
@@ -80,9 +80,7 @@ class RedisHub(GradientHub):
         self._pushed = self._answered = self._own_since_pull = self._version = 0
         self.untrained: dict[int, np.ndarray] = {}
         try:
-            registered = queue.description() or queue.register(
-                described, StoredModel(queue.connection, described).upload(first)
-            )
+            registered = register(queue, described, first)
             description.check_same(described, registered, queue.connection.label)
         except Exception:
             member.vanish()

@@ -8,7 +8,7 @@ from hvdgluon.asynchronous import description
 from hvdgluon.asynchronous.description import Description
 from hvdgluon.asynchronous.flat_model import Snapshot
 from hvdgluon.asynchronous.primary import POLL_SECONDS, Primary, Say
-from hvdgluon.asynchronous.stored import StoredModel
+from hvdgluon.asynchronous.stored import register
 from hvdgluon.checkpoints import files, independent
 from hvdgluon.checkpoints.api import Target, open_target
 from hvdgluon.errors import UsageError
@@ -31,9 +31,7 @@ def serve(
     """Until `stop` is set. The caller holds the lease."""
     saved = _load(checkpoint) if checkpoint else None
     if saved:
-        registered = queue.description() or queue.register(
-            saved[0], StoredModel(queue.connection, saved[0]).upload(saved[1])
-        )
+        registered = register(queue, *saved)
         description.check_same(saved[0], registered, "Unlike the --checkpoint, Redis")
     say(f"Serving {queue.connection.label}.")
     while (described := queue.description()) is None:

@@ -10,7 +10,7 @@ from hvdgluon.asynchronous.flat_model import Snapshot
 from hvdgluon.state import codec
 from kvstore.redis import bundles, tensors
 from kvstore.redis.connection import Connection
-from kvstore.redis.queue import ModelUpload
+from kvstore.redis.queue import ModelUpload, Queue
 
 
 class Published(NamedTuple):
@@ -50,3 +50,10 @@ class StoredModel:
             bundles.upload(self._connection, {"stamp": stamp}, state),
             stamp,
         )
+
+
+def register(queue: Queue, described: Description, first: Snapshot) -> Description:
+    """The description that Redis holds. If it has none yet, `first` becomes the model."""
+    return queue.description() or queue.register(
+        described, StoredModel(queue.connection, described).upload(first)
+    )

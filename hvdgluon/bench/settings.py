@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from hvdgluon.errors import UsageError
+from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.lists import split_names
 
 # Small rates: the weights must stay in a normal range for any number of steps.
@@ -38,11 +38,6 @@ class Settings:
         for option, value in (("--seconds", self.seconds), ("--timeout", self.timeout)):
             if not 0 < value < math.inf:
                 raise UsageError(f"{option} must be a positive number of seconds, not {value}.")
-
-
-def require_at_least(option: str, value: int, least: int) -> None:
-    if value < least:
-        raise UsageError(f"{option} must be at least {least}, not {value}.")
 
 
 def parse_sizes(text: str) -> list[int]:

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from hvdgluon.bench.contenders import Contender
 from hvdgluon.bench.live_job import Message
 from hvdgluon.bench.memory import Memory, measure_memory
-from hvdgluon.bench.settings import OPTIMIZERS, Settings, require_at_least
+from hvdgluon.bench.settings import OPTIMIZERS, Settings
 from hvdgluon.bench.turns import Arena, Spread, Timing, Turn, speed_up, spread
-from hvdgluon.errors import JobError, UsageError
+from hvdgluon.errors import JobError, UsageError, require_at_least
 
 FASTEST_STOCK = "fastest-stock"
-_CLASSES = 10
 
 
 @dataclass
@@ -47,14 +46,19 @@ def plan_workloads(
     if unknown := [name for name in optimizers if name not in OPTIMIZERS]:
         raise UsageError(f"--optimizer takes {' or '.join(OPTIMIZERS)}, not {unknown[0]!r}.")
     # Slow, so after the quick checks.
-    from hvdgluon.models import build_model, is_built_in, usual_shape
+    from hvdgluon.models import USUAL_CLASSES, build_model, is_built_in, usual_shape
 
     workloads = []
     for model in models:
         sample = tuple(shape or usual_shape(model))
         if shape or not is_built_in(model):
-            build_model(model, sample, _CLASSES)
-        common = {"model": model, "shape": sample, "classes": _CLASSES, "batch_size": batch_size}
+            build_model(model, sample, USUAL_CLASSES)
+        common = {
+            "model": model,
+            "shape": sample,
+            "classes": USUAL_CLASSES,
+            "batch_size": batch_size,
+        }
         workloads += [
             {"do": "train", **common, "optimizer": name, "optimizer_params": OPTIMIZERS[name]}
             for name in optimizers

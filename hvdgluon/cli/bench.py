@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
-from hvdgluon.bench.settings import SWEEP_SIZES, Settings, parse_sizes, require_at_least
+from hvdgluon.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 from hvdgluon.cli.compare import BANDWIDTH_HELP, lab_bandwidth
-from hvdgluon.errors import UsageError
+from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.lists import parse_counts, split_names
 
 

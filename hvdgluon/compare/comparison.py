@@ -116,7 +116,7 @@ def _prepare(training: Training, workers: int, folder: Path) -> Results:
             f"{training.batch_size}. Lower --batch-size."
         )
     # MXNet is slow to import, so it waits until the quick checks have passed.
-    from hvdgluon.models import build_model, rank_dependent_layers
+    from hvdgluon.models import build_model, rank_dependent_layers, trained_parameters
 
     net = build_model(training.model, data.shape, data.classes, seed=training.seed)
     net.save_parameters(str(initial_weights_file(folder)))
@@ -138,7 +138,7 @@ def _prepare(training: Training, workers: int, folder: Path) -> Results:
             f"Too few steps were timed ({timed}) to tell a difference from noise. "
             "Raise --epochs, or lower --batch-size."
         )
-    trained = [param for param in net.collect_params().values() if param.grad_req != "null"]
+    trained = trained_parameters(net)
     return Results(
         training,
         parameters=sum(param.data().size for param in trained),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields, replace
 from itertools import product
 from typing import Any, Literal
 
-from hvdgluon.errors import UsageError
+from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.units import format_bandwidth
 
 # Rounding differences grow over a long run, so weights are compared early.
@@ -42,9 +42,8 @@ class Training:
     straggler: float = 1
 
     def __post_init__(self) -> None:
-        for option, value in (("--epochs", self.epochs), ("--batch-size", self.batch_size)):
-            if value < 1:
-                raise UsageError(f"{option} must be at least 1, not {value}.")
+        require_at_least("--epochs", self.epochs, 1)
+        require_at_least("--batch-size", self.batch_size, 1)
         if not 0 < self.learning_rate < math.inf:
             raise UsageError(f"--lr must be a positive number, not {self.learning_rate}.")
         if not 0 <= self.seed < 2**31:

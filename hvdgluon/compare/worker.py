@@ -20,7 +20,7 @@ from hvdgluon.compare.traffic import read_traffic
 from hvdgluon.compare.workspace import EPOCH_DONE, RankReport, Workspace
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
-from hvdgluon.models import build_model
+from hvdgluon.models import build_model, trained_parameters
 from kvstore.heap import keep_freed_memory
 
 _COMPUTE_SECONDS = 0.25
@@ -145,8 +145,7 @@ def _stack(samples: Samples, indices: np.ndarray) -> tuple[mx.nd.NDArray, mx.nd.
 
 
 def _trained_weights(net: gluon.Block) -> np.ndarray:
-    trained = (param for param in net.collect_params().values() if param.grad_req != "null")
-    return np.concatenate([param.data().asnumpy().ravel() for param in trained])
+    return np.concatenate([param.data().asnumpy().ravel() for param in trained_parameters(net)])
 
 
 if __name__ == "__main__":

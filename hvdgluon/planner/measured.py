@@ -7,14 +7,12 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from hvdgluon.compare.results import RESULTS_FILE, Results, RunResult, read_results
 from hvdgluon.errors import UsageError
 from hvdgluon.planner.model import Architecture, Engines, Problem, predict
 
 _TIMING_SECONDS = 1
-_CLASSES = 10
 _SMALLEST, _LARGEST = 1e-6, 1e15  # between these, no product or ratio overflows
 
 
@@ -42,7 +40,7 @@ def from_file(path: Path) -> Measured:
     path = path / RESULTS_FILE if os.path.isdir(path) else path  # Path.is_dir() can raise
     results = read_results(path)
     for name, value, least in _numbers(results):
-        if not (isinstance(value, int | float) and least <= value <= _LARGEST):
+        if not least <= value <= _LARGEST:
             raise UsageError(
                 f"{path} is damaged: {name} is {reprlib.repr(value)}. "
                 "Give a results.json that hvdgluon compare wrote."
@@ -50,7 +48,7 @@ def from_file(path: Path) -> Measured:
     return from_results(results)
 
 
-def _numbers(results: Results) -> Iterator[tuple[str, Any, float]]:
+def _numbers(results: Results) -> Iterator[tuple[str, float, float]]:
     """Each number that the planner computes with: its name, value and least value."""
     yield "parameters", results.parameters, 1
     yield "cores", results.cores, 1
@@ -62,8 +60,7 @@ def _numbers(results: Results) -> Iterator[tuple[str, Any, float]]:
         for name in ("step_ms", "compute_ms", "bandwidth"):
             if value := getattr(run, name):
                 yield f"{name} {of}", value, _SMALLEST
-        update = run.time_ms.get("update", 0) if isinstance(run.time_ms, dict) else None
-        yield f"time_ms.update {of}", update, 0
+        yield f"time_ms.update {of}", run.time_ms.get("update", 0), 0
 
 
 def _finished(results: Results) -> list[RunResult]:
@@ -135,13 +132,18 @@ def calibrate(
 def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed: bool) -> Measured:
     import mxnet as mx
 
-    from hvdgluon.models import build_model, usual_shape
+    from hvdgluon.models import (
+        USUAL_CLASSES,
+        build_model,
+        reason_of,
+        trained_parameters,
+        usual_shape,
+    )
 
     sample = tuple(shape or usual_shape(name))
-    net = build_model(name, sample, _CLASSES)
-    trained = (param for param in net.collect_params().values() if param.grad_req != "null")
-    found = Measured(sum(param.data().size for param in trained), batch_size)
-    notes = [f"{name} was built for samples of shape {sample} and {_CLASSES} classes."]
+    net = build_model(name, sample, USUAL_CLASSES)
+    found = Measured(sum(param.data().size for param in trained_parameters(net)), batch_size)
+    notes = [f"{name} was built for samples of shape {sample} and {USUAL_CLASSES} classes."]
     if not timed:
         return replace(found, notes=notes)
     seconds: list[float] = []
@@ -155,9 +157,8 @@ def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed
             mx.nd.waitall()
             seconds.append(time.perf_counter() - began)
     except Exception as error:  # a user's forward pass can raise anything
-        reason = str(error).strip().splitlines() or [type(error).__name__]
         raise UsageError(
-            f"Cannot time {name} on {batch_size:,} samples: {reason[-1].strip().rstrip('.')}. "
+            f"Cannot time {name} on {batch_size:,} samples: {reason_of(error).rstrip('.')}. "
             "Give --step-time, or a smaller --batch-size."
         ) from error
     notes.append(

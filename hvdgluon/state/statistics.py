@@ -37,7 +37,7 @@ def repair_statistics(group: Group, parameters: Sequence[Parameter], call: str) 
         return
     everyone = group.allgather(healthy, call)
     for number in own.keys() - healthy.keys():
-        start = np.full_like(own[number], parameters[number].name.endswith(_VARIANCES))
+        start = _initial(parameters[number], own[number])
         set_weight(parameters[number], next((o[number] for o in everyone if number in o), start))
 
 
@@ -45,7 +45,11 @@ def repair_own_statistics(parameters: Sequence[Parameter]) -> None:
     """For a worker that cannot ask the others."""
     for parameter in filter(is_statistic, filter(is_initialized, parameters)):
         if not np.isfinite(values := _values(parameter)).all():
-            set_weight(parameter, np.full_like(values, parameter.name.endswith(_VARIANCES)))
+            set_weight(parameter, _initial(parameter, values))
+
+
+def _initial(parameter: Parameter, like: np.ndarray) -> np.ndarray:
+    return np.full_like(like, parameter.name.endswith(_VARIANCES))
 
 
 def _values(parameter: Parameter) -> np.ndarray:
