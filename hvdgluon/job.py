@@ -2,6 +2,7 @@
 
 import math
 import os
+from contextlib import suppress
 from numbers import Real
 from typing import Any
 
@@ -19,7 +20,7 @@ from hvdgluon.group.group import Group
 from hvdgluon.group.watchdog import Watchdog
 
 SYNCHRONOUS_MODES = ("dist_sync", "dist", "dist_device_sync", "dist_sync_device")
-_DEFAULT_TIMEOUT = 1800
+_TIMEOUT_VARIABLE = "HVDGLUON_TIMEOUT_SECONDS"
 
 
 class Job:
@@ -61,8 +62,7 @@ class Job:
     def allreduce(self, ndarray: Any) -> Any:
         """The sum of all ranks' arrays, as a new array of the same kind, type and device."""
         if isinstance(ndarray, mx.nd.NDArray):
-            total = self._group.allreduce(ndarray.asnumpy())
-            return mx.nd.array(total, ctx=ndarray.context, dtype=total.dtype)
+            return array_like(ndarray, self._group.allreduce(ndarray.asnumpy()))
         values = np.asarray(ndarray)
         if values.dtype.kind not in "biufc":
             raise UsageError(
@@ -70,6 +70,12 @@ class Job:
                 "Use allgather() for other values."
             )
         return self._group.allreduce(values)[()]
+
+
+def array_like(model: mx.nd.NDArray, values: np.ndarray) -> mx.nd.NDArray:
+    """`values` on the device of `model`, as an `mx.np` array if that is one."""
+    create = mx.np.array if isinstance(model, mx.np.ndarray) else mx.nd.array
+    return create(values, ctx=model.ctx, dtype=values.dtype)
 
 
 _job: Job | None = None
@@ -81,7 +87,7 @@ def init(
     *,
     kvstore: str = "dist_sync",
     ctx: mx.Context | None = None,
-    timeout: float = _DEFAULT_TIMEOUT,
+    timeout: float | None = None,
 ) -> Job:
     """Join the job that the launcher's environment describes, or make a job of one.
 
@@ -90,18 +96,19 @@ def init(
     Args:
         kvstore: "dist_sync", or "dist_async" for asynchronous servers.
         ctx: this worker's device. By default the GPU numbered `local_rank`, or else the CPU.
-        timeout: the seconds that a rank may keep the others waiting before the job ends.
+        timeout: the seconds that a rank may keep the others waiting before the job ends. By
+            default HVDGLUON_TIMEOUT_SECONDS, or else 1800.
     """
     global _job, _group, _asynchronous
     if kvstore not in (*SYNCHRONOUS_MODES, "dist_async"):
         raise UsageError(f'kvstore must be "dist_sync" or "dist_async", not {kvstore!r}.')
-    if not isinstance(timeout, Real) or not 0 < timeout < math.inf:
+    if timeout is not None and not (isinstance(timeout, Real) and 0 < timeout < math.inf):
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
     if ctx is not None and not isinstance(ctx, mx.Context):
         raise UsageError(f"ctx must be one device, such as mx.gpu(0), not {ctx!r}.")
     if _job is None or _group is None:
         _asynchronous = kvstore == "dist_async"
-        _group = _join(kvstore, timeout)
+        _group = _join(kvstore, timeout or _default_timeout())
         _job = Job(_group, ctx)
     elif kvstore == "dist_async" and not _asynchronous and _job.backend == "kvstore":
         raise UsageError(
@@ -111,7 +118,7 @@ def init(
     else:
         # A loader or a trainer may have started the job with the defaults.
         _job.ctx = ctx or _job.ctx
-        if timeout != _DEFAULT_TIMEOUT:
+        if timeout is not None:
             _group.watchdog.timeout = timeout
     return _job
 
@@ -124,6 +131,18 @@ def current_group() -> Group:
     current_job()
     assert _group is not None
     return _group
+
+
+def has_joined() -> bool:
+    return _job is not None
+
+
+def _default_timeout() -> float:
+    text = os.environ.get(_TIMEOUT_VARIABLE) or "1800"
+    with suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise UsageError(f"{_TIMEOUT_VARIABLE} must be a positive number of seconds, not {text!r}.")
 
 
 def _join(mode: str, timeout: float) -> Group:

@@ -71,7 +71,6 @@ class Client:
         self._secret = commands.job_secret()
         self._requests = 0
         self._commanding = threading.RLock()
-        self._first_server = 0
         self.chunk_size = MAX_CHUNK
         if self.has_own_servers:
             self._open_mailboxes()
@@ -87,11 +86,7 @@ class Client:
         return ChunkedArray(self, values, self.spread(len(values)) if chunks is None else chunks)
 
     def spread(self, length: int) -> list[Chunk]:
-        turn = [(self._first_server + i) % self.servers for i in range(self.servers)]
-        chunks = equal_chunks(length, turn, self.chunk_size)
-        # Arrays too small to split would otherwise all land on one server.
-        self._first_server = (self._first_server + len(chunks)) % self.servers
-        return chunks
+        return equal_chunks(length, range(self.servers), self.chunk_size)
 
     def barrier(self) -> None:
         native.barrier(self.store)

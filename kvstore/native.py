@@ -70,12 +70,20 @@ def wait_to_write(array: mx.nd.NDArray) -> None:
 def open_store(mode: str) -> mx.kv.KVStore:
     """The process's one distributed store. Creating a second would hang, so share the first."""
     existing = (item for item in gc.get_objects() if type(item) is mx.kv.KVStore)
-    store = next((item for item in existing if "dist" in item.type), None) or mx.kv.create(mode)
+    store = next((item for item in existing if "dist" in item.type), None)
+    store = store or mx.kv.base.create(mode)  # a drop-in runner may have replaced mx.kv.create
     for name in _DISTRIBUTED_NAMES:
         mx.kv.KVStoreBase.kv_registry[name] = lambda: store
     # Both settings hold for every key, so they would corrupt ours.
     store.set_optimizer = store.set_gradient_compression = _refuse_store_wide_setting
     return store
+
+
+def local_store_handle() -> ctypes.c_void_p:
+    """For a subclass of KVStore, which MXNet's `create` cannot make."""
+    handle = ctypes.c_void_p()
+    check_call(_LIB.MXKVStoreCreate(b"local", ctypes.byref(handle)))
+    return handle
 
 
 def _refuse_store_wide_setting(*_: Any) -> NoReturn:

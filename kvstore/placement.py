@@ -35,8 +35,6 @@ def equal_chunks(length: int, servers: Sequence[int], wanted: int = MAX_CHUNK) -
     A server gets several, so that it sends back one while it still receives the next. They
     have the `wanted` size, or more if the pipeline is full anyway.
     """
-    if length <= _MIN_CHUNK:
-        return [Chunk(servers[0], 0, length)] if length else []
     share = -(-length // len(servers))
     each = max(-(-share // MAX_CHUNK), min(_CHUNKS_IN_PIPELINE, round(share / wanted)))
     count = min(each * len(servers), length)

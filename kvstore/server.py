@@ -64,7 +64,7 @@ class Server:
             # Going on would hand this script the gradient sum in place of its weights.
             _fail(
                 "The script sent its optimizer unsigned, as a stock gluon.Trainer does. "
-                "Use KVStoreTrainer, or launch with --stock-servers."
+                "Launch with --drop-in to run it on hvdgluon, or with --stock-servers."
             )
         print("Ignored a command that was not signed with the job's secret.", file=sys.stderr)
 

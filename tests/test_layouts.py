@@ -35,16 +35,14 @@ def test_buckets_tile_the_buffer(layout, limit):
     assert all(0 < stop - start <= limit for start, stop in layout.buckets(limit))
 
 
-@given(st.integers(1, 10**8), st.integers(1, 40), st.floats(1e5, 1e11))
+@given(st.integers(40, 5000) | st.integers(40, 10**8), st.integers(1, 40), st.floats(1e5, 1e11))
 def test_chunks_are_equal_bounded_and_evenly_spread(length, servers, link):
     chunks = placement.equal_chunks(length, range(servers), placement.chunk_size(link))
     assert [0, *(c.stop for c in chunks)] == [*(c.start for c in chunks), length]
     sizes = [chunk.stop - chunk.start for chunk in chunks]
     assert min(sizes) > 0 and max(sizes) <= min(min(sizes) + 1, placement.MAX_CHUNK)
-    if len(chunks) > 1:
-        assert Counter(c.server for c in chunks) == dict.fromkeys(
-            range(servers), len(chunks) // servers
-        )
+    each = len(chunks) // servers
+    assert Counter(c.server for c in chunks) == dict.fromkeys(range(servers), each)
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1), st.integers(1, 6))

@@ -44,6 +44,7 @@ class IndependentTrainer(gluon.Trainer, ABC, Generic[HubKind]):
     """`group` is None for a worker that meets the others only in Redis."""
 
     _call: str
+    _listen_for_sigterm = staticmethod(listen_for_sigterm)
 
     def __init__(
         self,
@@ -60,6 +61,7 @@ class IndependentTrainer(gluon.Trainer, ABC, Generic[HubKind]):
             pairs = in_common_order(group, pairs, self._call)
             equalize(group, [parameter for _, parameter in pairs], 0, self._call)
         self._parameters, self._order = number_parameters(params, pairs)
+        optimizer = optimizers.unwrap(optimizer)
         super().__init__(self._parameters, optimizer, optimizer_params, kvstore=None)
         if group:
             check_ranks_agree(group, self._call, common_options, self.optimizer, self._parameters)
@@ -67,7 +69,7 @@ class IndependentTrainer(gluon.Trainer, ABC, Generic[HubKind]):
         self._state = OptimizerState(self, self._parameters, self._order, lambda: ({}, {}))
         self._hub: HubKind | None = None
         self._skips_in_a_row = 0
-        listen_for_sigterm()
+        self._listen_for_sigterm()
 
     @property
     def stats(self) -> dict[str, Any]:

@@ -55,6 +55,10 @@ class Backend(ABC):
     def open(self, values: np.ndarray) -> Channel:
         """A channel over `values`. All ranks open the same channels, in the same order."""
 
+    def open_small(self, values: np.ndarray) -> Channel:
+        """Like `open`, for a control message, whose latency matters more than its bytes."""
+        return self.open(values)
+
     def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
         """A channel that sums only these ranks' values. The others run it too, but move no data."""
         raise NotImplementedError

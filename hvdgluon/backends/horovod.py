@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -53,7 +54,8 @@ class HorovodBackend(Backend):
 
     def __init__(self, timeout: float) -> None:
         try:
-            import horovod.mxnet as hvd
+            # Not horovod.mxnet itself, which is ours under the drop-in runner.
+            hvd = import_module("horovod.mxnet.mpi_ops")
         except ImportError as error:
             raise JobError(
                 f"Horovod is not built for this MXNet ({error}). Run `hvdgluon setup`."

@@ -10,15 +10,16 @@ from hvdgluon.backends.boards import ServerBoard
 from hvdgluon.errors import UsageError
 from kvstore.client import Client
 from kvstore.optional_array import OptionalArray
+from kvstore.placement import Chunk
 
 
 class _Round(Channel):
     """A synchronous server answers once it has every worker's push."""
 
-    def __init__(self, client: Client, values: np.ndarray) -> None:
+    def __init__(self, client: Client, values: np.ndarray, chunks: Sequence[Chunk]) -> None:
         self.values = values
         self._client = client
-        self._array = client.array(values)
+        self._array = client.array(values, chunks)
 
     def start(self) -> None:
         self._array.push_and_pull()
@@ -67,8 +68,14 @@ class KVStoreBackend(Backend):
         self.sums_among_some = not self.asynchronous
 
     def open(self, values: np.ndarray) -> Channel:
+        return self._open(values, self._client.spread(len(values)))
+
+    def open_small(self, values: np.ndarray) -> Channel:
+        return self._open(values, [Chunk(0, 0, len(values))])
+
+    def _open(self, values: np.ndarray, chunks: Sequence[Chunk]) -> Channel:
         kind = _RoundWithBarrier if self._client.asynchronous else _Round
-        return kind(self._client, values)
+        return kind(self._client, values, chunks)
 
     def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
         return _RoundAmongSome(self._client, values, self.rank in ranks)

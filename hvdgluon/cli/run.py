@@ -14,6 +14,7 @@ from hvdgluon.launch import JobSpec, JobStoppedError, run_job
 from hvdgluon.launch.cluster import Cluster, Launcher
 from hvdgluon.launch.hostfile import HostEntry, read_hosts
 from hvdgluon.launch.plan import describe_placement
+from hvdgluon.launch.python_command import under_module
 from hvdgluon.launch.spec import Backend
 from hvdgluon.units import parse_bandwidth
 
@@ -29,6 +30,12 @@ StockServers = Annotated[
     typer.Option(
         "--stock-servers",
         help="Start MXNet's own servers, for a stock gluon.Trainer that updates on the kvstore.",
+    ),
+]
+DropIn = Annotated[
+    bool,
+    typer.Option(
+        "--drop-in", help="Run an unchanged Horovod or kvstore script on hvdgluon's trainers."
     ),
 ]
 MaxRestarts = Annotated[
@@ -78,6 +85,7 @@ def run(
         int | None, typer.Option("--servers", "-s", help="Number of kvstore servers. [default: 1]")
     ] = None,
     stock_servers: StockServers = False,
+    drop_in: DropIn = False,
     env: Annotated[
         list[str] | None,
         typer.Option(
@@ -112,7 +120,7 @@ def run(
     Example: hvdgluon run -n 4 --backend kvstore -s 2 -- python train.py
     """
     spec = JobSpec(
-        command,
+        under_module(command, "hvdgluon.drop_in") if drop_in else command,
         workers,
         cast(Backend, backend),  # JobSpec checks it
         servers,
@@ -149,6 +157,7 @@ def launch(
         typer.Option(metavar="NAME:VALUE", help="Set a variable in the servers. Repeatable."),
     ] = None,
     stock_servers: StockServers = False,
+    drop_in: DropIn = False,
     max_restarts: MaxRestarts = 0,
     grace: Grace = None,
     launcher: LauncherName = None,
@@ -179,7 +188,7 @@ def launch(
                 file=sys.stderr,
             )
     spec = JobSpec(
-        command,
+        under_module(command, "hvdgluon.drop_in") if drop_in else command,
         workers,
         "kvstore",
         workers if servers is None else servers,

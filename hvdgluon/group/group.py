@@ -166,7 +166,9 @@ class Group:
             length = max(_SMALLEST_PAGE, 1 << (len(part) - 1).bit_length())
             with self.watchdog.during(call):
                 if length not in self._pages:
-                    self._pages[length] = self.backend.open(np.zeros(length, np.float32))
+                    small = length == _SMALLEST_PAGE
+                    open_page = self.backend.open_small if small else self.backend.open
+                    self._pages[length] = open_page(np.zeros(length, np.float32))
                 page = self._pages[length]
                 page.values[: len(part)] = part
                 page.values[len(part) :] = 0

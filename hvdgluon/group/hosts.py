@@ -24,3 +24,7 @@ class Hosts:
         self.local_size = len(self.local_ranks)
         self.leaders = sorted({identities.index(host) for host in set(identities)})
         """The first rank of each host."""
+        local_ranks = [identities[:r].count(host) for r, host in enumerate(identities)]
+        self.cross_rank = local_ranks[:rank].count(self.local_rank)
+        self.cross_size = local_ranks.count(self.local_rank)
+        """As in Horovod: the hosts that have a rank of this local rank."""

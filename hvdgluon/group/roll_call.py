@@ -61,7 +61,7 @@ class EngineRollCall:
     def __init__(self, backend: Backend) -> None:
         self._rank = backend.rank
         self._rows = np.zeros((backend.size, ENTRY_BYTES // 2), np.float32)
-        self._channel = backend.open(self._rows.reshape(-1))
+        self._channel = backend.open_small(self._rows.reshape(-1))
 
     def exchange(self, entry: Entry) -> list[Entry]:
         self._rows[:] = 0

@@ -11,6 +11,30 @@ from mxnet.optimizer import Optimizer
 COUNT_ATTRIBUTES = ("_all_index_update_counts", "_index_update_count")
 
 
+def unwrap(optimizer: Any) -> Any:
+    """The optimizer inside a DistributedOptimizer, Horovod's or ours, as it was before wrapping.
+
+    The wrapper would sum the gradients a second time.
+    """
+    while is_distributed(optimizer):
+        own = vars(optimizer)
+        if own.get("_average_in_framework"):  # Horovod has put its mean into rescale_grad
+            predivide = own["_gradient_predivide_factor"]
+            own["_optimizer"].rescale_grad *= own["_process_set"].size() / predivide
+            own.update(_average_in_framework=False, _postscale_factor=predivide)
+        optimizer = own["_optimizer"]
+    return optimizer
+
+
+def is_distributed(optimizer: Any) -> bool:
+    """By name, because Horovod need not be installed."""
+    return any(
+        kind.__name__ == "DistributedOptimizer"
+        and kind.__module__.startswith(("horovod.", "hvdgluon."))
+        for kind in type(optimizer).__mro__
+    )
+
+
 def update_counts(optimizer: Optimizer) -> dict[int, int]:
     """How often each parameter has been updated. Adam's bias correction depends on it."""
     return optimizer._index_update_count

@@ -25,6 +25,17 @@ _ACCUSATIONS = {
     re.compile(r"Timed out: rank \d+ has waited .* for ranks? (\d+)"): "stalled",
 }
 _LINES_OF_AN_ACCUSATION = 5
+# What each stock engine says in a job that was launched for the other.
+_WRONG_BACKEND = {
+    "Unsupported controller type": (
+        "The script starts Horovod, but this is a kvstore job. Add --drop-in, or launch it with "
+        "`hvdgluon run --backend horovod`."
+    ),
+    'find("DMLC_NUM_WORKER")': (
+        "The script opens a distributed kvstore, but this job has no servers. Add --drop-in, or "
+        "launch it with `hvdgluon run --backend kvstore --stock-servers`."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,10 @@ class ProcessFailedError(JobError):
         if self.status == HOST_LOST:
             text += " Check that the host is up and reachable."
             return text + quote_lines("The connection printed", self.last_lines)
-        if self.status == 0:
+        said = "\n".join(self.last_lines)
+        if cure := next((cure for sign, cure in _WRONG_BACKEND.items() if sign in said), None):
+            text += f" {cure}"
+        elif self.status == 0:
             text += " Every rank must join the job and make the same collective calls."
         elif self.status == -signal.SIGKILL:
             text += " If nobody killed it, the host may have run out of memory."

@@ -81,6 +81,7 @@ class _GlooRendezvous(Rendezvous):
                 """A rank that dies in mid-request is reported by the supervisor."""
 
         self._joined = joined
+        self._secret = secrets.token_hex(32)
         self._size = spec.workers
         self._server = Server((address, spec.port or 0), Handler, verbose=False)
         self._thread = threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True)
@@ -102,6 +103,7 @@ class _GlooRendezvous(Rendezvous):
             "HOROVOD_CROSS_RANK": str(slot.cross_rank),
             "HOROVOD_CROSS_SIZE": str(slot.cross_size),
             "NCCL_SOCKET_IFNAME": slot.host.interface,
+            "KVSTORE_SECRET": self._secret,  # signs the objects that ranks send each other
         }
 
     def abandoned_by(self, finished: Sequence[Slot], running: Sequence[Slot]) -> Slot | None:
@@ -148,6 +150,9 @@ class _SchedulerRendezvous(Rendezvous):
         }
         if slot.role != "scheduler" and not self._spec.stock_servers:
             variables["KVSTORE_SECRET"] = self._secret
+        if slot.role == "worker" and self._spec.workers > 1:
+            # Horovod's init() would make each worker a job of one. This makes it fail instead.
+            variables["HOROVOD_CONTROLLER"] = "none-in-a-kvstore-job"
         return variables
 
     def abandoned_by(self, finished: Sequence[Slot], running: Sequence[Slot]) -> Slot | None:

@@ -1,11 +1,13 @@
 """Making the ranks' weights, optimizer state or batch-norm statistics equal."""
 
+from collections.abc import Callable
 from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import Block, Parameter
 
 from hvdgluon.errors import UsageError
+from hvdgluon.group.group import Group
 from hvdgluon.job import current_group
 from hvdgluon.state.initial_weights import equalize
 from hvdgluon.state.statistics import average_statistics
@@ -22,11 +24,19 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
         root_rank: the rank to copy from.
         prefix: accepted for Horovod's sake. Calls need no distinct names here.
     """
+    copy_parameters(params, root_rank, equalize)
+
+
+def copy_parameters(
+    params: Any, root_rank: int, copy: Callable[[Group, list[Parameter], int, str], list[int]]
+) -> list[Parameter]:
+    """`copy` handles the Parameters among `params`. Returns those that have no value yet."""
     call = "broadcast_parameters"
     group = current_group()
     group.check_root(root_rank)
     pairs = in_common_order(group, named(params, (Parameter, mx.nd.NDArray)), call)
-    equalize(group, [item for _, item in pairs if isinstance(item, Parameter)], root_rank, call)
+    parameters = [item for _, item in pairs if isinstance(item, Parameter)]
+    deferred = copy(group, parameters, root_rank, call)
     arrays = {name: item for name, item in pairs if not isinstance(item, Parameter)}
     if arrays:
         for name, values in group.broadcast(arrays, root_rank, call).items():
@@ -36,6 +46,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
                     "Build the same model on every rank."
                 )
             values.copyto(arrays[name].as_nd_ndarray())
+    return [parameters[index] for index in deferred]
 
 
 def broadcast_optimizer_state(trainer: Any, root_rank: int = 0) -> None:

@@ -12,8 +12,22 @@ from hvdgluon.randomness import draw_seed, seeded
 from hvdgluon.state.weights import gather_summaries, share_weights
 
 
-def equalize(group: Group, parameters: Sequence[Parameter], root: int, call: str) -> None:
-    """Copy the root's values. Parameters that have none yet will draw them from one seed."""
+def equalize(group: Group, parameters: Sequence[Parameter], root: int, call: str) -> list[int]:
+    """Copy the root's values. Parameters that have none yet will draw them from one seed.
+
+    Returns the indices of those.
+    """
+    if deferred := copy_from_root(group, parameters, root, call):
+        seed = group.broadcast(draw_seed(), root, call)
+        for number in deferred:
+            internals.around_deferred_init(parameters[number], partial(seeded, seed, number))
+    return deferred
+
+
+def copy_from_root(
+    group: Group, parameters: Sequence[Parameter], root: int, call: str
+) -> list[int]:
+    """Returns the indices of the parameters that have no value on any rank yet."""
     unusable = [
         parameter.name
         for parameter in parameters
@@ -27,8 +41,4 @@ def equalize(group: Group, parameters: Sequence[Parameter], root: int, call: str
             )
     summaries = gather_summaries(group, parameters, range(len(parameters)), call)
     share_weights(group, parameters, summaries, root, call)
-    deferred = [number for number, held in summaries.items() if not held]
-    if deferred:
-        seed = group.broadcast(draw_seed(), root, call)
-        for number in deferred:
-            internals.around_deferred_init(parameters[number], partial(seeded, seed, number))
+    return [number for number, held in summaries.items() if not held]

@@ -82,6 +82,7 @@ def gather_summaries(
     group: Group, parameters: Sequence[Parameter], numbers: Collection[int], call: str
 ) -> dict[int, dict[int, Summary]]:
     """By parameter, what the ranks that have initialised it hold."""
+    mx.nd.waitall()  # a running oneDNN operator may be rearranging a weight in place
     everyone = group.allgather({n: summarize(parameters[n]) for n in numbers}, call)
     return {
         number: {rank: Summary(*own[number]) for rank, own in enumerate(everyone) if own[number]}

@@ -2,16 +2,21 @@
 
 from typing import Any
 
-import mxnet as mx
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.errors import UsageError
-from hvdgluon.job import SYNCHRONOUS_MODES
 from hvdgluon.trainers.counting import CountingTotals
 from hvdgluon.trainers.trainer import Trainer
 
 _HOROVOD_COMPRESSORS = {"NoneCompressor": None, "FP16Compressor": "fp16"}
-_SINGLE_HOST_STORES = ("device", "local", "nccl", "horovod", None)
+
+
+def check_whole_job(process_set: Any) -> None:
+    if process_set is not None and getattr(process_set, "process_set_id", None) != 0:
+        raise UsageError(
+            "hvdgluon's calls span the whole job, so they take no process_set. "
+            "Launch each group of ranks as a job of its own."
+        )
 
 
 class HorovodTrainer(Trainer):
@@ -38,13 +43,9 @@ class HorovodTrainer(Trainer):
         update_on_kvstore: bool | None = None,
         check_drift: int | None = None,
     ) -> None:
-        if process_set is not None and getattr(process_set, "process_set_id", None) != 0:
-            raise UsageError(
-                "A trainer spans the whole job, so it takes no process_set. "
-                "Launch each group of ranks as a job of its own."
-            )
+        check_whole_job(process_set)
         if isinstance(compression, type):
-            compression = _HOROVOD_COMPRESSORS.get(compression.__name__, compression)
+            compression = _HOROVOD_COMPRESSORS.get(compression.__name__, compression.__name__)
         super().__init__(
             params,
             optimizer,
@@ -61,42 +62,8 @@ class HorovodTrainer(Trainer):
 class KVStoreTrainer(Trainer):
     """Replaces gluon.Trainer(kvstore=...), on any engine: `step(total_batch)`.
 
-    It takes that class's arguments, then `Trainer`'s. The total is over all workers and devices,
-    and every rank passes the same one. The launcher decides the engine, whatever `kvstore` names.
+    It takes `Trainer`'s arguments. The total is over all workers and devices, and every rank
+    passes the same one.
     """
 
     _counting = CountingTotals()
-
-    def __init__(
-        self,
-        params: Any,
-        optimizer: str | Optimizer,
-        optimizer_params: dict[str, Any] | None = None,
-        kvstore: str | mx.kv.KVStore | None = "dist_sync",
-        compression_params: dict[str, Any] | None = None,
-        update_on_kvstore: bool | None = None,
-        *,
-        accumulate: int = 1,
-        clip_norm: float | None = None,
-        compression: Any = None,
-        shared_memory: bool | None = None,
-        check_drift: int | None = None,
-    ) -> None:
-        mode = getattr(kvstore, "type", kvstore)
-        if mode not in (*SYNCHRONOUS_MODES, *_SINGLE_HOST_STORES):
-            raise UsageError(
-                f"KVStoreTrainer is synchronous, so kvstore cannot be {mode!r}. Pass 'dist_sync'."
-            )
-        if compression_params and compression is not None:
-            raise UsageError("Pass compression or compression_params, not both.")
-        super().__init__(
-            params,
-            optimizer,
-            optimizer_params,
-            accumulate=accumulate,
-            clip_norm=clip_norm,
-            compression=compression_params or compression,
-            shared_memory=shared_memory,
-            update_on_kvstore=update_on_kvstore,
-            check_drift=check_drift,
-        )

@@ -14,8 +14,15 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.group.group import Group
 from hvdgluon.group.roll_call import by_rank
 from hvdgluon.internals.parameters import storage_types
+from hvdgluon.job import SYNCHRONOUS_MODES
 from hvdgluon.state.optimizer import shapes_fit
 from hvdgluon.updates import settings
+
+_SYNCHRONOUS_STORES = (
+    *SYNCHRONOUS_MODES,
+    *("device", "local", "local_update_cpu", "local_allreduce_cpu", "local_allreduce_device"),
+    *("nccl", "horovod"),
+)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,17 @@ class Options:
                     f"{parameter.name} is float64, and weights come back from the servers as "
                     "float32. Pass update_on_kvstore=False."
                 )
+
+
+def check_store(kvstore: Any, trainer: str) -> None:
+    """`kvstore` is what gluon.Trainer takes: a store, its name, or None."""
+    name = getattr(kvstore, "type", kvstore)
+    if name is None or (isinstance(name, str) and name.lower() in _SYNCHRONOUS_STORES):
+        return
+    raise UsageError(
+        f"{trainer} is synchronous, so kvstore cannot be {name!r}. Pass 'dist_sync', or use "
+        'hvdgluon.AsyncTrainer for "dist_async".'
+    )
 
 
 def check_parameters(parameters: Sequence[Parameter]) -> None:

@@ -16,6 +16,7 @@ from hvdgluon.gradients.window import Window
 from hvdgluon.group import roll_call as marks
 from hvdgluon.group.roll_call import Entry
 from hvdgluon.group.stopping import listen_for_sigterm, stop_is_requested
+from hvdgluon.internals.optimizers import unwrap
 from hvdgluon.internals.parameters import is_initialized
 from hvdgluon.job import current_group
 from hvdgluon.randomness import draw_seed
@@ -26,7 +27,13 @@ from hvdgluon.state.weights import in_common_order, named, number_parameters
 from hvdgluon.stats import Stats
 from hvdgluon.trainers.counting import Counting
 from hvdgluon.trainers.joining import catch_up
-from hvdgluon.trainers.options import Options, check_parameters, check_ranks_agree, check_weight
+from hvdgluon.trainers.options import (
+    Options,
+    check_parameters,
+    check_ranks_agree,
+    check_store,
+    check_weight,
+)
 from hvdgluon.trainers.plan import Plan
 from hvdgluon.trainers.progress import Progress
 from hvdgluon.trainers.step import SharedStep
@@ -42,6 +49,8 @@ class Trainer(gluon.Trainer):
 
     Args:
         params, optimizer, optimizer_params: as for gluon.Trainer.
+        kvstore: any synchronous store or its name. The launcher decides the engine all the same.
+        compression_params: gluon.Trainer's name for `compression`.
         accumulate: update, and communicate, once in this many calls of `step`.
         clip_norm: scale the global mean gradient down to at most this norm.
         compression: "fp16", "powersgd" or "2bit", or a dict with that "type" and its settings.
@@ -51,21 +60,27 @@ class Trainer(gluon.Trainer):
     """
 
     _counting = Counting()
+    _listen_for_sigterm = staticmethod(listen_for_sigterm)
 
     def __init__(
         self,
         params: Any,
         optimizer: str | Optimizer,
         optimizer_params: dict[str, Any] | None = None,
+        kvstore: Any = "device",
+        compression_params: dict[str, Any] | None = None,
+        update_on_kvstore: bool | None = None,
         *,
         accumulate: int = 1,
         clip_norm: float | None = None,
         compression: Any = None,
         shared_memory: bool | None = None,
-        update_on_kvstore: bool | None = None,
         check_drift: int | None = None,
     ) -> None:
-        compression = parse_compression(compression)
+        check_store(kvstore, type(self).__name__)
+        if compression_params and compression is not None:
+            raise UsageError("Pass compression or compression_params, not both.")
+        compression = parse_compression(compression_params or compression)
         options = Options(
             accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore), check_drift
         )
@@ -78,8 +93,8 @@ class Trainer(gluon.Trainer):
 
         pairs = in_common_order(group, pairs, "Trainer")
         parameters, order = number_parameters(params, pairs)
-        equalize(group, [parameter for _, parameter in pairs], 0, "Trainer")
-        super().__init__(parameters, optimizer, optimizer_params, kvstore=None)
+        self._equalize([parameter for _, parameter in pairs])
+        super().__init__(parameters, unwrap(optimizer), optimizer_params, kvstore=None)
         check_ranks_agree(group, self._counting.name, asdict(options), self.optimizer, parameters)
 
         draws = group.size > 1 and may_draw_random_numbers(self.optimizer)
@@ -97,7 +112,7 @@ class Trainer(gluon.Trainer):
         self._progress = Progress(
             self._training, self._plan, self._window, self._state, self._counting
         )
-        listen_for_sigterm()
+        self._listen_for_sigterm()
         group.members[number] = self._step
         self._window.set_grad_reqs()
         if all(is_initialized(parameter) for parameter in parameters):
@@ -184,6 +199,9 @@ class Trainer(gluon.Trainer):
             allow_pickle: also accept a file of the stock trainers, which can run any code.
         """
         states_file.load(self._state, fname, allow_pickle)
+
+    def _equalize(self, parameters: list[gluon.Parameter]) -> None:
+        equalize(current_group(), parameters, 0, "Trainer")
 
     def _leave_join(self, batches: int) -> None:
         group, window = self._training.group, self._window

@@ -1,0 +1,137 @@
+"""What the drop-in runner replaces. MXNet is imported only once the script asks for it."""
+
+import functools
+import inspect
+import os
+import sys
+from contextlib import suppress
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+from hvdgluon.drop_in.runner import when_imported
+from hvdgluon.errors import UsageError
+
+THREE_LINES = """\
+    import hvdgluon as hg
+    trainer = hg.Trainer(...)    # in place of gluon.Trainer(...)
+    loader = hg.DataLoader(...)  # in place of gluon.data.DataLoader(...)"""
+
+
+class DropIn:
+    """Answers `horovod.mxnet`, `mx.kv.create("dist...")` and a gluon.Trainer on such a store."""
+
+    def __init__(self) -> None:
+        self.engine: str | None = None
+        """The stock engine that the script has asked for: "horovod" or "kvstore"."""
+
+    def install(self) -> None:
+        when_imported("mxnet", self._replace_in_mxnet)
+        when_imported("horovod", self._replace_horovod)
+
+    def trainer_for_one_process(self) -> type | None:
+        """The class to put in place of a gluon.Trainer that has no distributed store, if any."""
+        return None
+
+    def before_local_update(self) -> None:
+        """A script that has joined a job may well have a trainer for one rank alone."""
+        from hvdgluon.job import has_joined
+
+        if not has_joined():
+            raise UsageError(
+                "This script trains in one process: it starts neither Horovod nor a distributed "
+                "kvstore, so each worker would train a model of its own on all the data. If it "
+                "has a flag for distributed training, pass it. Or change three lines:\n"
+                + THREE_LINES
+            )
+
+    def _replace_in_mxnet(self) -> None:
+        import mxnet as mx
+
+        create = mx.kv.create
+
+        @functools.wraps(create)
+        def create_store(name: str = "local") -> Any:
+            if not _is_distributed(name):
+                return create(name)
+            from hvdgluon.drop_in.store import Store
+
+            self.engine = "horovod" if name.lower() == "horovod" else "kvstore"
+            return Store(name)
+
+        mx.kv.create = create_store
+        self._replace_trainer(mx.gluon.Trainer)
+        self._guard(mx.mod.Module, "update")
+
+    def _replace_trainer(self, stock: Any) -> None:
+        """The class stays, for scripts and libraries test and subclass it. Instances change."""
+        import mxnet as mx
+
+        build = stock.__init__
+
+        @functools.wraps(build)
+        def build_ours(trainer: Any, *args: Any, **options: Any) -> None:
+            if type(trainer) is not stock:  # ours, or the script's own subclass
+                return build(trainer, *args, **options)
+            from hvdgluon.drop_in.store import Store
+            from hvdgluon.drop_in.trainers import build_on_store
+
+            given = inspect.signature(build).bind(trainer, *args, **options)
+            given.apply_defaults()
+            _, params, optimizer, optimizer_params, store, compression, _ = given.args
+            store = mx.kv.create(store) if _is_distributed(store) else store
+            if isinstance(store, Store):
+                build_on_store(trainer, params, optimizer, optimizer_params, store, compression)
+            elif kind := self.trainer_for_one_process():
+                trainer.__class__ = kind
+                trainer.__init__(params, optimizer, optimizer_params)
+            else:
+                build(trainer, *args, **options)
+            return None
+
+        stock.__init__ = build_ours
+        self._guard(stock, "step")
+        self._guard(stock, "update")
+
+    def _guard(self, owner: Any, method: str) -> None:
+        update = getattr(owner, method)
+
+        @functools.wraps(update)
+        def guarded(updater: Any, *args: Any, **options: Any) -> Any:
+            # A subclass that names a distributed store opens it only in its first step.
+            named = vars(updater).get("_kvstore_params", {}).get("kvstore")
+            if not _is_distributed(named):
+                self.before_local_update()
+            return update(updater, *args, **options)
+
+        setattr(owner, method, guarded)
+
+    def _replace_horovod(self) -> None:
+        if "HOROVOD_RANK" in os.environ or os.environ.keys() & {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}:
+            with suppress(ImportError):  # the job says so when it starts, with the cure
+                import_module("horovod.mxnet.mpi_ops")  # the engine, which must stay the real one
+        module = ModuleType("horovod.mxnet")
+        vars(module)["__getattr__"] = self._horovod_attribute
+        vars(sys.modules["horovod"])["mxnet"] = module
+        for suffix in ("", ".compression", ".functions"):
+            sys.modules[f"horovod.mxnet{suffix}"] = module
+
+    def _horovod_attribute(self, name: str) -> Any:
+        if name.startswith("__") and name != "__all__":
+            raise AttributeError(name)
+        import hvdgluon.horovod as hvd
+        from hvdgluon.drop_in.trainers import DistributedTrainer
+
+        if name == "init":
+
+            @functools.wraps(hvd.init)
+            def init(*args: Any, **options: Any) -> None:
+                self.engine = "horovod"
+                hvd.init(*args, **options)
+
+            return init
+        return DistributedTrainer if name == "DistributedTrainer" else getattr(hvd, name)
+
+
+def _is_distributed(store: Any) -> bool:
+    return isinstance(store, str) and ("dist" in store.lower() or store.lower() == "horovod")

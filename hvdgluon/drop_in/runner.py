@@ -1,0 +1,90 @@
+"""Running a user's program in this process, as `python` would, and acting on its imports."""
+
+import importlib.util
+import os
+import runpy
+import sys
+from collections.abc import Callable, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import FrameType, ModuleType
+from typing import Any
+
+from hvdgluon.errors import UsageError
+
+_LIBRARIES = {"gluoncv", "gluonnlp", "horovod", "hvdgluon", "kvstore", "mxnet", "numpy"}
+
+
+class Program:
+    """`words` are a script, `-m MODULE` or `-c CODE`, and then its arguments."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        self._option = words[0] if words and words[0] in ("-m", "-c") else None
+        if len(words) <= bool(self._option):
+            raise UsageError("There is nothing to run. Give a script, or -m MODULE.")
+        self._target, *self._arguments = words[bool(self._option) :]
+        if self._option is None:
+            if not os.path.exists(self._target):
+                raise UsageError(f"There is no script {self._target}. Check the path.")
+            sys.path[0] = os.path.dirname(os.path.realpath(self._target))
+        elif self._option == "-m":
+            package = self._target.partition(".")[0]  # finding a submodule would run its parent
+            if not package or not importlib.util.find_spec(package):
+                raise UsageError(f"There is no module {self._target}. Check the name.")
+
+    def run(self) -> None:
+        """Returns if the program ends well, with or without `sys.exit()`."""
+        sys.argv = ["-c" if self._option == "-c" else self._target, *self._arguments]
+        try:
+            if self._option == "-m":
+                runpy.run_module(self._target, run_name="__main__", alter_sys=True)
+            elif self._option == "-c":
+                main = sys.modules["__main__"] = ModuleType("__main__")
+                exec(self._target, vars(main))
+            else:
+                runpy.run_path(self._target, run_name="__main__")
+        except SystemExit as request:
+            if request.code not in (None, 0):
+                sys.exit(request.code)  # the job learns of a status only through sys.exit
+
+
+def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs the user's own code, and not a library's."""
+    spec = frame.f_globals.get("__spec__")  # unlike __name__, it tells which module is __main__
+    package = spec.name.partition(".")[0] if spec else None
+    return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    """Run `action` right after the program has imported the package `name`.
+
+    Importing it earlier would ignore the environment variables that a script sets first. A package
+    that is not installed becomes an empty one.
+    """
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _AfterImport(name, action))
+
+
+class _AfterImport(MetaPathFinder, Loader):
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+        self._loader: Loader | None = None
+
+    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        if fullname != self._name:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        found = (finder.find_spec(fullname, path, target) for finder in later)
+        spec = next(filter(None, found), None) or ModuleSpec(fullname, None, is_package=True)
+        self._loader, spec.loader = spec.loader, self
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        if self._loader is not None:
+            module.__loader__ = module.__spec__.loader = self._loader
+            self._loader.exec_module(module)
+        self._action()

@@ -1,0 +1,46 @@
+"""The trainers that stand in for the stock ones."""
+
+from typing import Any
+
+from hvdgluon import horovod
+from hvdgluon.asynchronous.trainer import AsyncTrainer
+from hvdgluon.drop_in.store import Store
+from hvdgluon.errors import UsageError
+from hvdgluon.trainers.conventions import KVStoreTrainer
+from hvdgluon.trainers.stock_habits import StockHabits
+
+
+class _EndsOnSigterm:
+    """A stock script never looks at `should_stop`, so SIGTERM must end it as before."""
+
+    @staticmethod
+    def _listen_for_sigterm() -> None: ...
+
+
+class DistributedTrainer(_EndsOnSigterm, horovod.DistributedTrainer): ...
+
+
+class SynchronousStoreTrainer(_EndsOnSigterm, StockHabits, KVStoreTrainer): ...
+
+
+class AsynchronousStoreTrainer(_EndsOnSigterm, AsyncTrainer): ...
+
+
+def build_on_store(
+    trainer: Any,
+    params: Any,
+    optimizer: Any,
+    optimizer_params: dict[str, Any] | None,
+    store: Store,
+    compression_params: dict[str, Any] | None,
+) -> None:
+    """Make ours of a new, empty gluon.Trainer. Its updates are on the workers, on any engine."""
+    compression_params = compression_params or store.compression_params
+    if not store.is_asynchronous:
+        trainer.__class__ = SynchronousStoreTrainer
+        trainer.__init__(params, optimizer, optimizer_params, compression=compression_params)
+    elif compression_params and compression_params.get("type") != "none":
+        raise UsageError("Asynchronous training has no compression. Leave compression_params out.")
+    else:
+        trainer.__class__ = AsynchronousStoreTrainer
+        trainer.__init__(params, optimizer, optimizer_params)
