@@ -13,7 +13,7 @@ SHELL := bash
 setup: .venv/.ready
 
 compare: setup
-	$(IN_VENV) hvdgluon compare $(ARGS)
+	$(IN_VENV) hvdgluon compare $(or $(ARGS),--model cnn --batch-size 256 --epochs 15)
 
 # Two files at a time. A file stays whole, because its tests share jobs.
 test: setup

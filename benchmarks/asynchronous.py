@@ -1,77 +1,36 @@
 """Samples a second of synchronous, asynchronous and Redis training, perhaps with a straggler.
 
-The contenders take turns, each as a new job. The straggler is the last rank. It sleeps for the same
-time at every step of every contender: --straggler - 1 times the mean time of one worker's forward
-and backward pass, measured first with all workers busy and nothing sent.
+The contenders take turns, each as a new job. The straggler is the last rank. It sleeps for the
+same time at every step of every contender: --straggler - 1 times the mean time of one worker's
+forward and backward pass, measured first with all workers busy and nothing sent.
 """
 
 import argparse
 import statistics
-import sys
-import time
-from contextlib import ExitStack
-from typing import Any
+from contextlib import closing
 
-import hvdgluon as hg
-from hvdgluon.launch.own_redis import beside, own_redis
+from hvdgluon.tools.measure.bench.live_job import LiveJob
+from hvdgluon.tools.measure.bench.settings import Settings
+from hvdgluon.tools.measure.bench.training import plan_workloads
+from hvdgluon.tools.measure.bench.turns import spread
+from hvdgluon.tools.measure.contenders import CONTENDERS
 
-BATCH = 32
-CONTENDERS = ("sync-kvstore", "sync-horovod", "sync-shared", "async", "easgd", "redis")
-
-
-def work(name: str, model: str, delay: float, seconds: float, url: str | None) -> float:
-    """This rank's samples a second."""
-    import mxnet as mx
-
-    from hvdgluon.models import build_model
-
-    job = hg.init(kvstore="dist_async" if name in ("async", "easgd") else "dist_sync")
-    net = build_model(model, (1, 28, 28), 10)
-    common = (net.collect_params(), "adam", {"learning_rate": 1e-4})
-    trainer: Any = None
-    if name in ("async", "redis"):
-        trainer = hg.AsyncTrainer(*common, store=url)
-    elif name == "easgd":
-        trainer = hg.ElasticTrainer(*common, period=4, alpha=0.9 / job.size)
-    elif name != "floor":
-        trainer = hg.Trainer(*common, shared_memory=name == "sync-shared")
-    x, y = mx.nd.random.uniform(shape=(BATCH, 1, 28, 28)), mx.nd.arange(BATCH) % 10
-    loss_function = mx.gluon.loss.SoftmaxCrossEntropyLoss()
-    loss_function.hybridize()
-
-    def step() -> None:
-        with mx.autograd.record():
-            loss = loss_function(net(x), y)
-        loss.backward()
-        mx.nd.waitall()
-        time.sleep(delay if job.rank == job.size - 1 else 0)
-        if trainer:
-            trainer.step(BATCH)
-
-    for _ in range(5):
-        step()
-    job.barrier()
-    started, steps, going = time.perf_counter(), 0, True
-    while going:
-        step()
-        steps += 1
-        if not name.startswith("sync"):
-            going = time.perf_counter() - started < seconds
-        elif steps % 20 == 0:  # all must stop at the same step
-            going = job.broadcast(time.perf_counter() - started < seconds)
-    rate = steps * BATCH / (time.perf_counter() - started)
-    job.barrier()
-    return rate
+BATCH, WARM_UP = 32, 10
+NAMES = ("sync-kvstore", "sync-horovod", "sync-shared", "async", "easgd", "redis")
 
 
-def measure(name: str, args: argparse.Namespace, delay: float) -> float:
-    with ExitStack() as stack:
-        url = stack.enter_context(own_redis()) if name == "redis" else None
-        if url:
-            stack.enter_context(beside([sys.executable, "-m", "hvdgluon", "serve", url]))
-        backend: Any = "kvstore" if name in ("sync-kvstore", "async", "easgd") else "horovod"
-        call = (name, args.model, delay, args.seconds, url)
-        return sum(hg.spawn(work, args.workers, backend, args=call, timeout=600))
+def measure(name: str, workload: dict, settings: Settings, delay: float) -> float:
+    """Samples a second, in a new job: a frozen Redis primary would lose its lease."""
+    contender = CONTENDERS[name if name == "floor" else f"hvdgluon-{name.removeprefix('sync-')}"]
+    turn = {"do": "run", "straggler_seconds": delay}
+    with closing(LiveJob(contender, settings)) as job:
+        job.ask(workload)
+        warm_up = job.ask(turn | {"steps": settings.warm_up})[0]["seconds"]
+        if name.startswith("sync"):  # all must stop at the same step
+            turn["steps"] = max(1, round(settings.seconds / statistics.median(warm_up)))
+        else:
+            turn["seconds"] = settings.seconds
+        return sum(BATCH / statistics.fmean(rank["seconds"]) for rank in job.ask(turn))
 
 
 def main() -> None:
@@ -81,21 +40,25 @@ def main() -> None:
     parser.add_argument("--straggler", type=float, default=1, help="how many times slower")
     parser.add_argument("--seconds", type=float, default=3, help="of each turn")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--contenders", nargs="+", choices=NAMES, default=NAMES)
     args = parser.parse_args()
+    settings = Settings(args.workers, args.rounds, None, args.seconds, WARM_UP, timeout=600)
+    (workload,) = plan_workloads([args.model], ["adam"], BATCH, (1, 28, 28))
     delay = 0.0
     if args.straggler > 1:
-        compute = args.workers * BATCH / measure("floor", args, 0)
+        compute = args.workers * BATCH / measure("floor", workload, settings, 0)
         delay = (args.straggler - 1) * compute
         print(f"forward and backward {1000 * compute:.1f} ms, and a sleep of {1000 * delay:.1f}")
-    rounds = [{n: measure(n, args, delay) for n in args.contenders} for _ in range(args.rounds)]
+    rounds = [
+        {name: measure(name, workload, settings, delay) for name in args.contenders}
+        for _ in range(args.rounds)
+    ]
     first = args.contenders[0]
     print(f"{'':14}samples/s  against {first}")
     for name in args.contenders:
         rate = statistics.median(rates[name] for rates in rounds)
-        ratios = sorted(rates[name] / rates[first] for rates in rounds)
-        spread = f"({ratios[0]:.2f}-{ratios[-1]:.2f})"
-        print(f"{name:14}{rate:9,.0f}  {statistics.median(ratios):.2f} {spread}")
+        ratio = spread([rates[name] / rates[first] for rates in rounds])
+        print(f"{name:14}{rate:9,.0f}  {ratio.median:.2f} ({ratio.low:.2f}-{ratio.high:.2f})")
 
 
 if __name__ == "__main__":

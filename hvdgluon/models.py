@@ -41,7 +41,7 @@ def build_model(
     if name in _BUILT_IN:
         candidates = iter([_BUILT_IN[name](shape, classes)])
     elif names_a_function(name):
-        candidates = iter([_user_model(name, shape, classes)])
+        candidates = iter([user_model(name, shape, classes)])
     else:
         candidates = _zoo_candidates(name, shape, classes)
     failures = []
@@ -55,7 +55,8 @@ def build_model(
             given = scores.shape[1:] if hasattr(scores, "shape") else f"a {type(scores).__name__}"
             raise UsageError(
                 f"Model {name} returns {given} for a sample, but the data has {classes} classes. "
-                f"End it with Dense({classes})."
+                f"End it with Dense({classes}). For other kinds of model, compare your own script: "
+                "`hvdgluon compare -- python train.py`."
             )
         if not trained_parameters(net):
             raise UsageError(f"Model {name} has no parameter to train. Give it one.")
@@ -143,12 +144,16 @@ def is_built_in(name: str) -> bool:
     return name in _BUILT_IN
 
 
+def is_zoo_classifier(name: str) -> bool:
+    return bool(_CLASSIFIER.match(name.lower()))
+
+
 def usual_shape(name: str) -> Shape:
     """A sample's shape, where there is no data to tell it."""
     return (784,) if is_built_in(name) or names_a_function(name) else (3, 32, 32)
 
 
-def _user_model(target: str, shape: Shape, classes: int) -> Block:
+def user_model(target: str, shape: Shape, classes: int) -> Block:
     net = call_user_function(target, classes=classes, num_classes=classes, shape=shape)
     if not isinstance(net, Block):
         raise UsageError(f"{target} returned a {type(net).__name__}. Return a gluon.Block.")
@@ -180,7 +185,7 @@ def _zoo_builder(name: str) -> Callable[[int], Block]:
     if name.lower() in zoo_names:
         raise UsageError(
             f"GluonCV's {name} is not an image classifier that can be trained from scratch. "
-            "Use one such as cifar_resnet20_v1 or resnet18_v1."
+            "Use one such as cifar_resnet20_v1, or run `hvdgluon compare -- python train.py`."
         )
     close = difflib.get_close_matches(name.lower(), [*_BUILT_IN, *classifiers])
     hint = f" Did you mean {' or '.join(close)}?" if close else ""

@@ -11,14 +11,14 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from hvdgluon.bench.contenders import choose_trainers
-from hvdgluon.bench.live_job import SOCKET_VARIABLE, LiveJob
-from hvdgluon.bench.memory import measure_memory
-from hvdgluon.bench.settings import SWEEP_SIZES, Settings, parse_sizes
-from hvdgluon.bench.training import summarize
-from hvdgluon.bench.turns import Arena, Spread, Timing, Turn
 from hvdgluon.cli import app
 from hvdgluon.errors import UsageError
+from hvdgluon.tools.measure.bench.contenders import choose_trainers
+from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, LiveJob
+from hvdgluon.tools.measure.bench.memory import measure_memory
+from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
+from hvdgluon.tools.measure.bench.training import summarize
+from hvdgluon.tools.measure.bench.turns import Arena, Spread, Timing, Turn
 
 SETTINGS = Settings(workers=2, rounds=2, steps=3, seconds=1, warm_up=1, timeout=100)
 MIB = 1 << 20
@@ -118,7 +118,7 @@ def test_a_job_is_frozen_between_turns_and_ends_from_there(tmp_path):
 
 def test_frozen_jobs_do_not_outlive_a_killed_benchmark(tmp_path):
     script = (
-        "import sys; from hvdgluon.bench import contenders, live_job, settings\n"
+        "import sys; from hvdgluon.tools.measure.bench import contenders, live_job, settings\n"
         "chosen = contenders.choose_trainers([], [1], sys.argv[1:])[-1]\n"
         "job = live_job.LiveJob(chosen, settings.Settings(2, 1, 1, 1, 1, 100))\n"
         "job.ask({'do': 'train'}); print(*(p.pid for p in job.processes()), flush=True); input()"

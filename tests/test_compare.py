@@ -10,17 +10,22 @@ from pathlib import Path
 
 import needs
 import pytest
+from hvdgluon.tools.measure.compare.measure import block_rates
 from rich.console import Console
 
 from hvdgluon.cli.compare import compare as compare_here
-from hvdgluon.compare import earlier
-from hvdgluon.compare.comparison import run_comparison
-from hvdgluon.compare.measure import block_rates
-from hvdgluon.compare.results import read_results, write_results
-from hvdgluon.compare.settings import Training, evaluated_steps, parse_modes, plan_runs
-from hvdgluon.compare.table import print_table
-from hvdgluon.compare.workspace import RankReport, Workspace
 from hvdgluon.errors import UsageError
+from hvdgluon.tools.measure.compare import earlier
+from hvdgluon.tools.measure.compare.comparison import run_comparison
+from hvdgluon.tools.measure.compare.results import read_results, write_results
+from hvdgluon.tools.measure.compare.settings import (
+    Training,
+    evaluated_steps,
+    parse_modes,
+    plan_runs,
+)
+from hvdgluon.tools.measure.compare.table import print_table
+from hvdgluon.tools.measure.compare.workspace import RankReport, Workspace
 
 SAMPLE = Path(__file__).parent / "samples" / "results-1.json"
 ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
@@ -207,7 +212,7 @@ def test_a_hang_up_of_a_short_fresh_comparison_leaves_a_report(tmp_path, monkeyp
             signal.raise_signal(signal.SIGHUP)
         return read_results(SAMPLE).runs[0]
 
-    monkeypatch.setattr("hvdgluon.compare.comparison.measure_run", measure)
+    monkeypatch.setattr("hvdgluon.tools.measure.compare.comparison.measure_run", measure)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         with pytest.raises(SystemExit, match="129"):

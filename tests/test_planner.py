@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from hvdgluon.cli import app
-from hvdgluon.compare.results import Results, RunResult, write_results
-from hvdgluon.compare.settings import Training
 from hvdgluon.errors import UsageError
 from hvdgluon.planner.model import Engines, Problem, predict, scaling_stops_at, servers_needed
 from hvdgluon.planner.prices import Prices, judge_gpu_servers, rank_by_cost
+from hvdgluon.tools.measure.compare.results import Results, RunResult, write_results
+from hvdgluon.tools.measure.compare.settings import Training
 
 SAMPLES = Path(__file__).parent / "samples"
 EXAMPLE = ["--params", "250M", "--step-time", "1s", "--workers", "40", "--bandwidth", "1GB/s"]

@@ -12,10 +12,10 @@ from pathlib import Path
 import needs
 import pytest
 
-from hvdgluon.compare.report import write_report
-from hvdgluon.compare.results import Results, RunResult, read_results
-from hvdgluon.compare.settings import Training
-from hvdgluon.compare.verdict import judge
+from hvdgluon.tools.measure.compare.report import write_report
+from hvdgluon.tools.measure.compare.results import Results, RunResult, read_results
+from hvdgluon.tools.measure.compare.settings import Training
+from hvdgluon.tools.measure.compare.verdict import judge
 
 SAMPLES = Path(__file__).parent / "samples"
 TRAINING = Training("mlp", "digits", 1, 64, 0.03, 0)

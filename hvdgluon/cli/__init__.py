@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from hvdgluon.cli.bench import bench
+from hvdgluon.cli.check import check
 from hvdgluon.cli.compare import compare
 from hvdgluon.cli.doctor import doctor
 from hvdgluon.cli.plan import plan
@@ -29,7 +30,8 @@ def _new_app() -> typer.Typer:
 
 app = _new_app()
 app.command(context_settings=COMMAND_TAKES_THE_REST)(run)
-app.command()(compare)
+app.command(context_settings=COMMAND_TAKES_THE_REST)(check)
+app.command(context_settings=COMMAND_TAKES_THE_REST)(compare)
 app.command()(plan)
 app.command()(bench)
 app.command()(serve)

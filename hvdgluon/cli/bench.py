@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from hvdgluon.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 from hvdgluon.cli.compare import BANDWIDTH_HELP, lab_bandwidth
 from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.lists import parse_counts, split_names
+from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 
 
 def bench(
@@ -56,10 +56,10 @@ def bench(
     json: Annotated[Path | None, typer.Option(help="Write every round to this file.")] = None,
 ) -> None:
     """Time hvdgluon beside the stock trainers, or the engines over message sizes."""
-    from hvdgluon.bench import report
-    from hvdgluon.bench.contenders import choose_engines, choose_trainers
-    from hvdgluon.bench.sweep import run_sweep
-    from hvdgluon.bench.training import choose_baselines, plan_workloads, run_cases
+    from hvdgluon.tools.measure.bench import report
+    from hvdgluon.tools.measure.bench.contenders import choose_engines, choose_trainers
+    from hvdgluon.tools.measure.bench.sweep import run_sweep
+    from hvdgluon.tools.measure.bench.training import choose_baselines, plan_workloads, run_cases
 
     settings = Settings(workers, rounds, steps, seconds, warm_up, timeout, lab_bandwidth(bandwidth))
     names = split_names("--contenders", contenders)

@@ -2,14 +2,26 @@
 
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from hvdgluon.cli import hosts as on
+from hvdgluon.errors import UsageError
 from hvdgluon.lists import parse_counts, split_names
 
 BANDWIDTH_HELP = "Give each process a host of its own behind a link of this rate, such as 100Mbit."
+_MODEL_DEFAULTS: dict[str, Any] = {
+    "model": "mlp",
+    "data": "digits",
+    "epochs": 10,
+    "batch_size": 64,
+    "learning_rate": 0.03,
+    "seed": 0,
+}
 
 
 def lab_bandwidth(text: str | None) -> float | None:
@@ -37,17 +49,28 @@ def _unwind_on_hangup() -> None:
         signal.signal(signal.SIGHUP, leave)
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
 def compare(
+    command: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[COMMAND...]", help="Your script, such as: python train.py"),
+    ] = None,
     model: Annotated[
-        str, typer.Option(help="mlp, cnn, deep, wide, a GluonCV classifier, or module:function.")
-    ] = "mlp",
+        str | None,
+        typer.Option(
+            help="mlp, cnn, deep, wide, a GluonCV classifier, or module:function. [default: mlp]"
+        ),
+    ] = None,
     data: Annotated[
-        str,
+        str | None,
         typer.Option(
             help="digits, fashion-mnist, mnist, cifar10, a .npz or .rec file, an image folder, "
-            "or module:function."
+            "or module:function. [default: digits]"
         ),
-    ] = "digits",
+    ] = None,
     workers: Annotated[str, typer.Option(help="Comma list of worker counts, such as 1,2,4.")] = "2",
     servers: Annotated[str, typer.Option(help="Comma list of server counts.")] = "1",
     bandwidth: Annotated[
@@ -64,10 +87,29 @@ def compare(
         float, typer.Option(metavar="TIMES", help="Make one worker compute this much slower.")
     ] = 1,
     stock: Annotated[bool, typer.Option(help="Whether sync includes the stock trainers.")] = True,
-    epochs: Annotated[int, typer.Option(help="Passes over the training data.")] = 10,
-    batch_size: Annotated[int, typer.Option(help="The global batch, over all workers.")] = 64,
-    lr: Annotated[float, typer.Option(help="Learning rate of SGD with momentum.")] = 0.03,
-    seed: Annotated[int, typer.Option(help="Fixes the initial weights and the batches.")] = 0,
+    epochs: Annotated[
+        int | None, typer.Option(help="Passes over the training data. [default: 10]")
+    ] = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(help="The global batch, over all workers. [default: 64, or a script's own]"),
+    ] = None,
+    lr: Annotated[
+        float | None, typer.Option(help="Learning rate of SGD with momentum. [default: 0.03]")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="Fixes the initial weights and the batches. [default: 0]")
+    ] = None,
+    steps: Annotated[
+        int | None, typer.Option(help="A script's updates to time. [default: 30]")
+    ] = None,
+    warm_up: Annotated[
+        int | None, typer.Option(help="A script's updates before those. [default: 5]")
+    ] = None,
+    samples: Annotated[
+        int | None,
+        typer.Option(help="One worker's samples in an update of a script. [default: counted]"),
+    ] = None,
     timeout: Annotated[
         float | None, typer.Option(help="Seconds after which a run counts as failed.")
     ] = None,
@@ -77,15 +119,41 @@ def compare(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Measure again the runs that --out already holds.")
     ] = False,
+    launcher: on.LauncherName = None,
+    hosts: on.Hosts = None,
+    ssh_options: on.SshOptions = None,
+    remote_python: on.RemotePython = None,
+    interface: on.Interface = None,
+    sync_dst_dir: on.SyncFolder = None,
 ) -> None:
-    """Train one model on each engine and setting, and say which suits it."""
-    from hvdgluon.compare.comparison import run_comparison
-    from hvdgluon.compare.progress import shown_progress
-    from hvdgluon.compare.results import REPORT_FILE, RESULTS_FILE
-    from hvdgluon.compare.settings import Training, parse_modes, plan_runs
-    from hvdgluon.compare.table import print_table
+    """Run your script, or a built-in model, in each setting, and say which suits it.
 
-    training = Training(model, data, epochs, batch_size, lr, seed, straggler=straggler)
+    Example: hvdgluon compare --workers 2,4 -- python train.py
+    """
+    from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload
+    from hvdgluon.tools.measure.compare.comparison import run_comparison
+    from hvdgluon.tools.measure.compare.progress import shown_progress
+    from hvdgluon.tools.measure.compare.results import REPORT_FILE, RESULTS_FILE
+    from hvdgluon.tools.measure.compare.scripted import ScriptWorkload
+    from hvdgluon.tools.measure.compare.settings import Script, Training, parse_modes, plan_runs
+    from hvdgluon.tools.measure.compare.table import print_table
+
+    of_model = _given(model=model, data=data, epochs=epochs, lr=lr, seed=seed)
+    of_script = _given(steps=steps, warm_up=warm_up, samples=samples)
+    if unused := next(iter(of_model if command else of_script), None):
+        cure = "Pass it to the script" if command else "Add one, as in `-- python train.py`"
+        raise UsageError(
+            f"--{unused.replace('_', '-')} is for {'built-in models' if command else 'a script'}. "
+            f"{cure}, or leave it out."
+        )
+    common = _given(batch_size=batch_size, straggler=straggler)
+    workload: Callable[..., Any]
+    if command:
+        workload = partial(ScriptWorkload, Script(command, **of_script, **common))
+    else:
+        of_model |= _given(learning_rate=of_model.pop("lr", None))
+        workload = partial(BuiltInWorkload, Training(**_MODEL_DEFAULTS | of_model | common))
+    cluster = on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
     links = split_names("--bandwidth", bandwidth) or ["none"]
     runs = plan_runs(
         parse_counts("--workers", workers),
@@ -93,11 +161,12 @@ def compare(
         [None if link.lower() == "none" else lab_bandwidth(link) for link in links],
         parse_modes(split_names("--modes", modes)),
         stock=stock,
+        cluster=cluster,
     )
     _unwind_on_hangup()
-    with shown_progress(epochs) as observer:
+    with shown_progress(1 if command else (_MODEL_DEFAULTS | of_model)["epochs"]) as observer:
         results = run_comparison(
-            training, runs, out, timeout=timeout, fresh=fresh, observer=observer
+            workload(runs, cluster, timeout), out, fresh=fresh, observer=observer
         )
     print_table(results)
     typer.echo(f"\nWrote {out / RESULTS_FILE} and {out / REPORT_FILE}")

@@ -1,7 +1,6 @@
 """`hvdgluon run`, and the same launcher under the flags of MXNet's `launch.py`."""
 
 import os
-import shlex
 import signal
 import sys
 import threading
@@ -9,10 +8,9 @@ from typing import Annotated, cast
 
 import typer
 
+from hvdgluon.cli import hosts as on
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, run_job
-from hvdgluon.launch.cluster import Cluster, Launcher
-from hvdgluon.launch.hostfile import HostEntry, read_hosts
 from hvdgluon.launch.plan import describe_placement
 from hvdgluon.launch.python_command import under_module
 from hvdgluon.launch.spec import Backend
@@ -44,30 +42,6 @@ MaxRestarts = Annotated[
 Grace = Annotated[
     float | None,
     typer.Option(metavar="SECONDS", help="Time for workers to save after SIGTERM. [default: 30]"),
-]
-LauncherName = Annotated[
-    str | None,
-    typer.Option(metavar="local|ssh|mpi", help="How to start. [default: ssh with -H, else local]"),
-]
-Hosts = Annotated[
-    str | None,
-    typer.Option("--hostfile", "-H", metavar="HOSTS", help="A hostfile, or HOST:SLOTS,HOST:SLOTS."),
-]
-SshOptions = Annotated[
-    str | None, typer.Option(metavar="WORDS", help="Options for ssh, such as '-i KEY -F CONFIG'.")
-]
-RemotePython = Annotated[
-    str | None,
-    typer.Option(metavar="PATH", help="The hosts' Python. [default: the same path as here]"),
-]
-Interface = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The hosts' network interface for the job.")
-]
-SyncFolder = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FOLDER", help="Copy the working folder here on each host, and run in it."
-    ),
 ]
 Port = Annotated[
     int | None, typer.Option(help="The port at which the processes meet. [default: a free one]")
@@ -106,12 +80,12 @@ def run(
     ] = None,
     max_restarts: MaxRestarts = 0,
     grace: Grace = None,
-    launcher: LauncherName = None,
-    hosts: Hosts = None,
-    ssh_options: SshOptions = None,
-    remote_python: RemotePython = None,
-    interface: Interface = None,
-    sync_dst_dir: SyncFolder = None,
+    launcher: on.LauncherName = None,
+    hosts: on.Hosts = None,
+    ssh_options: on.SshOptions = None,
+    remote_python: on.RemotePython = None,
+    interface: on.Interface = None,
+    sync_dst_dir: on.SyncFolder = None,
     port: Port = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -130,7 +104,7 @@ def run(
         bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
         max_restarts=max_restarts,
         grace_seconds=grace,
-        cluster=_cluster(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
+        cluster=on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
         port=port,
     )
     _run_until_interrupted(spec, timeout, dry_run)
@@ -160,12 +134,12 @@ def launch(
     drop_in: DropIn = False,
     max_restarts: MaxRestarts = 0,
     grace: Grace = None,
-    launcher: LauncherName = None,
-    hosts: Hosts = None,
-    ssh_options: SshOptions = None,
-    remote_python: RemotePython = None,
-    interface: Interface = None,
-    sync_dst_dir: SyncFolder = None,
+    launcher: on.LauncherName = None,
+    hosts: on.Hosts = None,
+    ssh_options: on.SshOptions = None,
+    remote_python: on.RemotePython = None,
+    interface: on.Interface = None,
+    sync_dst_dir: on.SyncFolder = None,
     port: Port = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -198,45 +172,10 @@ def launch(
         server_env=_parse_variables("--env-server", env_server, ":"),
         max_restarts=max_restarts,
         grace_seconds=grace,
-        cluster=_cluster(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
+        cluster=on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
         port=port,
     )
     _run_until_interrupted(spec, None, dry_run)
-
-
-def _cluster(
-    launcher: str | None,
-    hosts: str | None,
-    ssh_options: str | None,
-    python: str | None,
-    interface: str | None,
-    sync_folder: str | None,
-) -> Cluster | None:
-    launcher = launcher or ("local" if hosts is None else "ssh")
-    if launcher not in ("local", "ssh", "mpi"):
-        raise UsageError(
-            f"The launcher {launcher!r} is not supported. Use --launcher local, ssh or mpi. "
-            "Under a batch scheduler, give -H the list of hosts that it allots."
-        )
-    if launcher == "local":
-        flags = ("-H", "--ssh-options", "--remote-python", "--interface", "--sync-dst-dir")
-        values = (hosts, ssh_options, python, interface, sync_folder)
-        for flag, value in zip(flags, values, strict=True):
-            if value is not None:
-                raise UsageError(
-                    f"{flag} is for other hosts. Leave it out, or use --launcher ssh -H HOSTFILE."
-                )
-        return None
-    if hosts is None and launcher == "ssh":
-        raise UsageError("--launcher ssh needs hosts. Add -H HOSTFILE, or -H host1:4,host2:4.")
-    try:
-        options = shlex.split(ssh_options or "")
-    except ValueError as error:
-        raise UsageError(f"Cannot split --ssh-options {ssh_options!r}: {error}.") from None
-    if options and not options[0].startswith("-"):
-        raise UsageError(f"--ssh-options takes ssh's flags, like '-i KEY', not {ssh_options!r}.")
-    entries = [HostEntry("localhost")] if hosts is None else read_hosts(hosts)
-    return Cluster(entries, cast(Launcher, launcher), options, python, interface, sync_folder)
 
 
 def _with_own_value(setting: str) -> str:

@@ -5,7 +5,7 @@ The loops run in the kernel where there is one.
 
 import bisect
 import ctypes
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,14 @@ from mxnet.ndarray import NDArray, waitall
 from hvdgluon.fused import kernel
 
 _CPU = (ctypes.c_int * 2)(1, 0)  # a Context: device type and number
+
+
+def arrays_in(value: Any) -> Iterator[NDArray]:
+    if isinstance(value, NDArray):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item)
 
 
 def _handles(arrays: Sequence[NDArray | None]) -> ctypes.Array:

@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hvdgluon.compare.results import RESULTS_FILE, Results, RunResult, read_results
 from hvdgluon.errors import UsageError
 from hvdgluon.planner.model import Architecture, Engines, Problem, predict
+from hvdgluon.tools.measure.compare.results import RESULTS_FILE, Results, RunResult, read_results
 
 _TIMING_SECONDS = 1
 _SMALLEST, _LARGEST = 1e-6, 1e15  # between these, no product or ratio overflows
@@ -39,6 +39,8 @@ def from_file(path: Path) -> Measured:
     """`path` is a `results.json`, or the folder that holds one."""
     path = path / RESULTS_FILE if os.path.isdir(path) else path  # Path.is_dir() can raise
     results = read_results(path)
+    if results.script and not _finished(results):
+        raise UsageError(f"No run in {path} ended well. Mend the script, and compare again.")
     for name, value, least in _numbers(results):
         if not least <= value <= _LARGEST:
             raise UsageError(
@@ -52,15 +54,17 @@ def _numbers(results: Results) -> Iterator[tuple[str, float, float]]:
     """Each number that the planner computes with: its name, value and least value."""
     yield "parameters", results.parameters, 1
     yield "cores", results.cores, 1
-    yield "batch_size", results.training.batch_size, 1
+    if results.training:
+        yield "batch_size", results.training.batch_size, 1
     for run in _finished(results):
         of = f"of run {run.name!r}"
         yield f"workers {of}", run.workers, 1
         yield f"servers {of}", run.servers, 1 if run.backend == "kvstore" else 0
-        for name in ("step_ms", "compute_ms", "bandwidth"):
+        for name in ("step_ms", "compute_ms", "bandwidth", "samples_per_step"):
             if value := getattr(run, name):
                 yield f"{name} {of}", value, _SMALLEST
-        yield f"time_ms.update {of}", run.time_ms.get("update", 0), 0
+        for name in ("update", "data"):
+            yield f"time_ms.{name} {of}", run.time_ms.get(name, 0), 0
 
 
 def _finished(results: Results) -> list[RunResult]:
@@ -79,16 +83,16 @@ def from_results(results: Results) -> Measured:
     if typical:
         found = replace(
             found,
-            batch_size=results.training.batch_size / typical.workers,
-            compute_seconds=(typical.compute_ms or 0) / 1000,
+            batch_size=results.global_batch(typical) / typical.workers,
+            compute_seconds=((typical.compute_ms or 0) + typical.time_ms.get("data", 0)) / 1000,
             update_seconds=typical.time_ms.get("update", 0) / 1000,
         )
     elif alone:
         seconds = (alone.step_ms or 0) / 1000
-        found = replace(found, batch_size=results.training.batch_size, compute_seconds=seconds)
+        found = replace(found, batch_size=results.global_batch(alone), compute_seconds=seconds)
     links = [run.bandwidth / 8 for run in good if run.bandwidth]
-    calibrating = [run for run in ours if run.bandwidth and results.training.straggler == 1]
-    engines, notes = calibrate(found, results.training.batch_size, calibrating)
+    calibrating = [run for run in ours if run.bandwidth and results.workload.straggler == 1]
+    engines, notes = calibrate(found, results, calibrating)
     return replace(found, link=min(links, default=None), engines=engines, notes=notes)
 
 
@@ -101,12 +105,12 @@ def architecture_of(run: RunResult) -> Architecture:
 
 
 def calibrate(
-    found: Measured, global_batch: int, runs: Sequence[RunResult]
+    found: Measured, results: Results, runs: Sequence[RunResult]
 ) -> tuple[Engines, list[str]]:
     """Each engine's share of the link's rate, from the runs that spent most of a step on links."""
     shares: dict[Architecture, list[float]] = {"allreduce": [], "dedicated": []}
     for run in runs:
-        alone = found.step_seconds(global_batch / run.workers) or 0
+        alone = found.step_seconds(results.global_batch(run) / run.workers) or 0
         ideal = Problem(
             found.parameters or 0, alone, (run.bandwidth or 0) / 8, engines=Engines(1, 1)
         )
@@ -132,18 +136,11 @@ def calibrate(
 def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed: bool) -> Measured:
     import mxnet as mx
 
-    from hvdgluon.models import (
-        USUAL_CLASSES,
-        build_model,
-        reason_of,
-        trained_parameters,
-        usual_shape,
-    )
+    from hvdgluon.models import reason_of
+    from hvdgluon.planner.any_model import build_any, run_forward
 
-    sample = tuple(shape or usual_shape(name))
-    net = build_model(name, sample, USUAL_CLASSES)
-    found = Measured(sum(param.data().size for param in trained_parameters(net)), batch_size)
-    notes = [f"{name} was built for samples of shape {sample} and {USUAL_CLASSES} classes."]
+    net, sample, weights, note = build_any(name, tuple(shape) if shape else None)
+    found, notes = Measured(weights, batch_size), [note]
     if not timed:
         return replace(found, notes=notes)
     seconds: list[float] = []
@@ -152,8 +149,9 @@ def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed
         while len(seconds) < 3 or sum(seconds[1:]) < _TIMING_SECONDS:
             began = time.perf_counter()
             with mx.autograd.record():
-                scores = net(batch)
-            scores.backward()
+                losses = [output.sum() for output in run_forward(net, batch)]
+                loss = mx.nd.add_n(*losses)
+            loss.backward()
             mx.nd.waitall()
             seconds.append(time.perf_counter() - began)
     except Exception as error:  # a user's forward pass can raise anything

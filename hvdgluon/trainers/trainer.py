@@ -81,7 +81,7 @@ class Trainer(gluon.Trainer):
         if compression_params and compression is not None:
             raise UsageError("Pass compression or compression_params, not both.")
         compression = parse_compression(compression_params or compression)
-        options = Options(
+        self._options = options = Options(
             accumulate, clip_norm, compression, shared_memory, bool(update_on_kvstore), check_drift
         )
         pairs = named(params)
@@ -100,8 +100,9 @@ class Trainer(gluon.Trainer):
         draws = group.size > 1 and may_draw_random_numbers(self.optimizer)
         seed = group.broadcast(draw_seed(), 0, "Trainer") if draws else None
         number = group.next_number()
+        self._stats = Stats()
         self._training = Training(
-            group, number, parameters, self.optimizer, clip_norm, check_drift, seed, Stats()
+            group, number, parameters, self.optimizer, clip_norm, check_drift, seed, self._stats
         )
         self._window = Window(parameters, accumulate)
         self._plan = Plan(self._training, options, order, self._window)
@@ -121,7 +122,7 @@ class Trainer(gluon.Trainer):
     @property
     def stats(self) -> dict[str, Any]:
         """This rank's counters so far. Any rank may read them alone."""
-        return asdict(self._training.stats)
+        return asdict(self._stats)
 
     @property
     def should_stop(self) -> bool:

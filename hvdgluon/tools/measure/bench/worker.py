@@ -1,0 +1,100 @@
+"""One rank of a built-in contender. It carries out the orders of a `LiveJob`."""
+
+import itertools
+import json
+import os
+import socket
+import time
+from collections.abc import Callable
+from functools import cache, partial
+
+import mxnet as mx
+import numpy as np
+
+from hvdgluon.models import build_model
+from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, Message
+from hvdgluon.tools.measure.contenders import Contender
+from hvdgluon.tools.measure.laps import Laps
+from hvdgluon.tools.measure.loop import Loop
+from hvdgluon.tools.measure.trainers import join
+
+# Inputs and labels cycle with different periods, so the model cannot learn them by heart. If it
+# did, its gradients would shrink to subnormal numbers, which are slow.
+_INPUT_BATCHES, _LABEL_BATCHES = 16, 17
+
+Turn = Callable[[Message], Message]
+"""Takes a "run" order, and returns its answer."""
+
+
+def serve() -> None:
+    take_turn: Turn | None = None
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ[SOCKET_VARIABLE])
+        for number, line in enumerate(connection.makefile()):
+            order = json.loads(line)
+            if order["do"] == "run":
+                assert take_turn is not None
+                answer = take_turn(order)
+            else:
+                take_turn = None  # so that two models are never held at once
+                contender = Contender(**order["contender"])
+                if order["do"] == "train":
+                    take_turn = prepare_training(order, contender)
+                else:
+                    take_turn = prepare_message(order, contender, number)
+                mx.nd.waitall()
+                answer = {}
+            connection.sendall(json.dumps(answer).encode() + b"\n")
+
+
+def prepare_training(order: Message, contender: Contender) -> Turn:
+    shape, classes, batch_size = tuple(order["shape"]), order["classes"], order["batch_size"]
+    net = build_model(order["model"], shape, classes)
+    optimizer = order["optimizer"], order["optimizer_params"]
+    joined = join(contender, net.collect_params(), *optimizer, batch_size * contender.workers)
+    loop = Loop(net, joined)
+    random = np.random.default_rng(joined.rank)
+    inputs = [mx.nd.array(random.normal(size=(batch_size, *shape))) for _ in range(_INPUT_BATCHES)]
+    labels = [mx.nd.array(random.integers(classes, size=batch_size)) for _ in range(_LABEL_BATCHES)]
+    batches = zip(itertools.cycle(inputs), itertools.cycle(labels))
+
+    def take_turn(turn: Message) -> Message:
+        """A turn has `steps`. Ranks that do not wait for each other may get `seconds` instead."""
+        laps = loop.recorder.laps = Laps()
+        delay = turn.get("straggler_seconds", 0) * (joined.rank == contender.workers - 1)
+        deadline = time.perf_counter() + turn.get("seconds", 0)
+        while len(laps.seconds) < turn.get("steps", 1) or time.perf_counter() < deadline:
+            loop.step(*next(batches), delay=delay)
+        return {"seconds": laps.seconds, "path": laps.path}
+
+    return take_turn
+
+
+def prepare_message(order: Message, contender: Contender, number: int) -> Turn:
+    """A sum over the ranks by the engine's own call, with nothing of hvdgluon between."""
+    values = mx.nd.zeros(order["bytes"] // 4)  # summed in place, so other values would overflow
+    if contender.backend == "horovod":
+        import horovod.mxnet as hvd
+
+        hvd.init()
+        start = partial(hvd.allreduce_, values, op=hvd.Sum, name=str(number))
+    else:
+        _store().init(number, values)
+        start = partial(_store().pushpull, number, values)
+
+    def seconds_of_a_sum() -> float:
+        began = time.perf_counter()
+        start()
+        mx.nd.waitall()
+        return time.perf_counter() - began
+
+    return lambda turn: {"seconds": [seconds_of_a_sum() for _ in range(turn["steps"])]}
+
+
+@cache
+def _store() -> mx.kv.KVStore:
+    return mx.kv.create("dist_sync")  # a process can hold only one
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,0 +1,39 @@
+"""What a check found."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["step-size", "same-data", "same-noise", "replicas-differ", "ignored-setting"]
+    message: str
+
+
+@dataclass
+class Outcome:
+    step_scale: float | None = None
+    """The size of the job's update over the right one's, at two ranks."""
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    """What was seen, and what could not be told."""
+    error: str | None = None
+    """Why the script did not run to the end of the check."""
+
+    def as_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **asdict(self)}
+
+    def paragraphs(self) -> list[str]:
+        """A summary, and then the details."""
+        if count := len(self.findings):
+            summary = f"The check found {count} mistake{'s' * (count > 1)}."
+        elif self.error:
+            summary = "The check could not be completed."
+        elif self.step_scale is None:
+            summary = "The check found no mistake, but cannot tell whether step() is right."
+        else:
+            summary = "The check found no mistake. The update has the right size."
+        findings = [f"[{finding.kind}] {finding.message}" for finding in self.findings]
+        return [summary, *findings, *self.notes, *filter(None, [self.error])]

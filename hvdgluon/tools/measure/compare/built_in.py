@@ -1,0 +1,164 @@
+"""Comparing on `--model` and `--data`: all runs start from one set of weights."""
+
+import hashlib
+import math
+from dataclasses import asdict
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hvdgluon.data.datasets import load_data
+from hvdgluon.data.datasets.splits import Samples
+from hvdgluon.errors import HvdgluonError, JobError, UsageError
+from hvdgluon.launch import run_job
+from hvdgluon.tools.measure.compare.figures import figures_of
+from hvdgluon.tools.measure.compare.results import EpochResult, Results, RunResult
+from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, Training, warm_up_steps
+from hvdgluon.tools.measure.compare.workload import Observer, Workload
+from hvdgluon.tools.measure.compare.workspace import (
+    EPOCH_DONE,
+    Orders,
+    RankReport,
+    Workspace,
+    initial_weights_file,
+)
+from hvdgluon.tools.measure.contenders import REFERENCE, Contender, job_of, own_module
+
+_FINGERPRINTED_SAMPLES = 64
+
+
+class BuiltInWorkload(Workload):
+    def __init__(self, training: Training, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if self.cluster and self.cluster.sync_folder:
+            raise UsageError(
+                "With --model, the hosts must share the working folder. Leave out --sync-dst-dir, "
+                "or compare a script."
+            )
+        self._training = training
+        self._reference_weights: np.ndarray | None = None
+
+    def folder_parent(self) -> Path | None:
+        return Path.cwd() if self.cluster else None
+
+    def validate(self, folder: Path) -> None:
+        """Load the data and the model here, so that bad input fails before any run starts."""
+        training = self._training
+        if training.batch_size < self.most_workers:
+            raise UsageError(
+                f"A batch of {training.batch_size} cannot be split over {self.most_workers} "
+                "workers. Raise --batch-size, which counts the samples of all workers."
+            )
+        np.random.seed(training.seed)  # as the workers do
+        data = load_data(training.data)
+        if len(data.train) < training.batch_size:
+            raise UsageError(
+                f"{training.data} has {len(data.train)} training samples, fewer than one batch of "
+                f"{training.batch_size}. Lower --batch-size."
+            )
+        # MXNet is slow to import, so it waits until the quick checks have passed.
+        from hvdgluon.models import build_model, rank_dependent_layers, trained_parameters
+
+        net = build_model(training.model, data.shape, data.classes, seed=training.seed)
+        net.save_parameters(str(initial_weights_file(folder)))
+        notes = []
+        if layers := rank_dependent_layers(net):
+            notes.append(
+                f"{training.model} has {' and '.join(layers)}, which each rank applies to its own "
+                "share of a batch. No distributed run can match the reference's weights."
+            )
+        steps = training.epochs * (len(data.train) // training.batch_size)
+        notes += self.notes(steps - warm_up_steps(steps), "Raise --epochs, or lower --batch-size.")
+        weights = [param.data().asnumpy() for param in trained_parameters(net)]
+        self._planned = Results(
+            training,
+            parameters=sum(values.size for values in weights),
+            checked_steps=min(CHECKED_STEPS, steps),
+            fingerprint=_fingerprint(weights, data.train),
+            notes=notes,
+            **self.machine(),
+        )
+
+    def plan(self, observer: Observer) -> Results:
+        return self._planned
+
+    def prepare_reference(self, folder: Path, observer: Observer) -> None:
+        try:
+            self._train(Orders(self._training, REFERENCE, only_weights=True), folder, Observer())
+        except HvdgluonError as error:
+            observer.say(f"No weight errors, for the reference failed: {error}")
+
+    def measure(self, run: Contender, folder: Path, observer: Observer) -> RunResult:
+        training, workspace = self._training, Workspace(folder)
+        try:
+            self._train(Orders(training, run), folder, observer)
+            reports = [workspace.read_report(rank) for rank in range(run.workers)]
+        except HvdgluonError as error:
+            return RunResult(**asdict(run), error=str(error))
+        history = _history(training, run, reports)
+        diverged = next((epoch.epoch for epoch in history if epoch.loss is None), None)
+        return RunResult(
+            **asdict(run),
+            **figures_of(run, [report.laps for report in reports], training.batch_size),
+            threads=self.threads_of(run),
+            accuracy=history[-1].accuracy,
+            max_weight_error=self._distance(run, workspace),
+            error=f"The loss was not finite in epoch {diverged}. Lower --lr." if diverged else None,
+            history=history,
+        )
+
+    def _train(self, orders: Orders, folder: Path, observer: Observer) -> None:
+        run, workspace = orders.run, Workspace(folder)
+        workspace.write_orders(orders)
+        command = [*own_module("compare.worker", self.cluster), str(folder)]
+        run_job(
+            job_of(run, command, folder, self.env_of(run), self.cluster),
+            output=lambda line: observer.end_epoch() if line.endswith(EPOCH_DONE) else None,
+            timeout=self.timeout,
+        )
+        if not workspace.is_complete(orders):
+            raise JobError("A worker exited before it had finished training.")
+        if run is REFERENCE:
+            self._reference_weights = workspace.read_weights(0)
+
+    def _distance(self, run: Contender, workspace: Workspace) -> float | None:
+        """Over every rank, so that replicas that have parted cannot hide behind rank 0."""
+        if (expected := self._reference_weights) is None:
+            return None
+        with np.errstate(invalid="ignore", over="ignore"):
+            ranks = range(run.workers)
+            errors = [np.abs(workspace.read_weights(rank) - expected).max() for rank in ranks]
+        return float(max(errors)) if np.isfinite(errors).all() else None
+
+
+def _history(training: Training, run: Contender, reports: list[RankReport]) -> list[EpochResult]:
+    root = reports[0]
+    clocks = [report.seconds for report in ([root] if run.is_synchronous else reports)]
+    elapsed = np.max(clocks, axis=0).cumsum().tolist()
+    history = []
+    for index, (start, stop) in enumerate(pairwise([0, *root.marks])):
+        total = sum(report.loss_sums[index] for report in reports)
+        loss = total / (stop - start) / training.batch_size
+        history.append(
+            EpochResult(
+                epoch=start * training.epochs // root.marks[-1] + 1,
+                samples=stop * training.batch_size,
+                elapsed_seconds=elapsed[index],
+                loss=loss if math.isfinite(loss) else None,
+                accuracy=root.accuracies[index],
+            )
+        )
+    return history
+
+
+def _fingerprint(weights: list[np.ndarray], samples: Samples) -> str:
+    """Changes when a file or function of the same name holds another model or other data."""
+    digest = hashlib.sha256(str(len(samples)).encode())
+    for values in weights:
+        digest.update(values.tobytes())
+    for index in np.linspace(0, len(samples) - 1, _FINGERPRINTED_SAMPLES).astype(int):
+        for part in samples[index]:
+            digest.update(np.asarray(part).tobytes())
+    return digest.hexdigest()[:16]

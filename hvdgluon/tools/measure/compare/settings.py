@@ -1,0 +1,155 @@
+"""What a comparison trains, and the runs that train it."""
+
+import math
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+
+from hvdgluon.errors import UsageError, require_at_least
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.tools.measure.contenders import COMPRESSIONS, CONTENDERS, INDEPENDENT_MODES, Contender
+from hvdgluon.tools.measure.script.protocol import MOST_STEPS
+from hvdgluon.units import format_bandwidth
+
+# Rounding differences grow over a long run, so weights are compared early.
+CHECKED_STEPS = 10
+_CURVE_POINTS, _LEAST_STEPS_A_POINT = 6, 18
+
+MODES = ("sync", "server-update", *COMPRESSIONS, *INDEPENDENT_MODES)
+_SEVERAL_MODES = {
+    "compression": ("fp16", "powersgd"),
+    "all": tuple(mode for mode in MODES if mode != "2bit"),  # its threshold needs tuning
+    **dict.fromkeys(("server", "server-side", "server-side-update"), ("server-update",)),
+}
+
+
+@dataclass(frozen=True)
+class Training:
+    """What all runs share.
+
+    The optimizer is SGD with momentum. Adam divides by the gradient's size, which magnifies the
+    rounding in a gradient near zero, and that would hide real differences between trainers.
+    `straggler` is how many times slower the last of several workers computes.
+    """
+
+    model: str
+    data: str
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    seed: int
+    momentum: float = 0.9
+    straggler: float = 1
+
+    def __post_init__(self) -> None:
+        require_at_least("--epochs", self.epochs, 1)
+        require_at_least("--batch-size", self.batch_size, 1)
+        if not 0 < self.learning_rate < math.inf:
+            raise UsageError(f"--lr must be a positive number, not {self.learning_rate}.")
+        if not 0 <= self.seed < 2**31:
+            raise UsageError(f"--seed must be from 0 to {2**31 - 1}, not {self.seed}.")
+        _check_straggler(self.straggler)
+
+    @property
+    def title(self) -> str:
+        return f"{self.model} on {self.data}"
+
+
+@dataclass(frozen=True)
+class Script:
+    """A user's script in place of a `Training`.
+
+    `samples` is one worker's count for an update, and `batch_size` that of all workers. The fields
+    from `written_for` on are what watching the script has shown.
+    """
+
+    command: list[str]
+    steps: int = 30
+    warm_up: int = 5
+    samples: int | None = None
+    batch_size: int | None = None
+    straggler: float = 1
+    written_for: str | None = None
+    device: str | None = None
+    counting: str | None = None
+
+    def __post_init__(self) -> None:
+        for option, steps in (("--steps", self.steps), ("--warm-up", self.warm_up)):
+            if not 1 <= steps <= MOST_STEPS:
+                raise UsageError(f"{option} must be from 1 to {MOST_STEPS:,}, not {steps}.")
+        for option, count in (("--samples", self.samples), ("--batch-size", self.batch_size)):
+            if count is not None:
+                require_at_least(option, count, 1)
+        if self.samples and self.batch_size:
+            raise UsageError("Give --samples (of one worker) or --batch-size (of all), not both.")
+        _check_straggler(self.straggler)
+
+    @property
+    def title(self) -> str:
+        return shlex.join(self.command)
+
+
+def _check_straggler(slowdown: float) -> None:
+    if not 1 <= slowdown <= 1000:
+        raise UsageError(
+            f"--straggler is how many times slower one worker is, from 1 to 1000, not {slowdown:g}."
+        )
+
+
+def warm_up_steps(steps: int) -> int:
+    """The first steps build graphs and connections, so they are not timed."""
+    return min(CHECKED_STEPS, steps // 2)
+
+
+def evaluated_steps(epochs: int, epoch_steps: int) -> list[int]:
+    """The end of each epoch, and points within them where a few long epochs would draw no curve."""
+    parts = max(1, min(_CURVE_POINTS // epochs, epoch_steps // _LEAST_STEPS_A_POINT))
+    return [part * epoch_steps // parts for part in range(1, epochs * parts + 1)]
+
+
+def parse_modes(names: Sequence[str]) -> list[str]:
+    modes: list[str] = []
+    for name in names:
+        spelled = "-".join(name.lower().replace("_", " ").split())
+        if spelled not in (*MODES, *_SEVERAL_MODES):
+            raise UsageError(
+                f"There is no mode {name!r}. Choose from: {', '.join(MODES)}, compression, all."
+            )
+        modes += _SEVERAL_MODES.get(spelled, [spelled])
+    return list(dict.fromkeys(modes))
+
+
+def plan_runs(
+    workers: Sequence[int],
+    servers: Sequence[int],
+    bandwidths: Sequence[float | None] = (None,),
+    modes: Sequence[str] = ("sync",),
+    *,
+    stock: bool = True,
+    cluster: Cluster | None = None,
+) -> list[Contender]:
+    """The runs to set beside the reference. A name ends in the values that vary."""
+    workers, servers = sorted(set(workers)), sorted(set(servers))
+    bandwidths = list(dict.fromkeys(bandwidths))
+    runs = []
+    for bandwidth, count, mode in product(bandwidths, workers, modes):
+        share_a_host = bandwidth is None
+        if cluster is not None:
+            share_a_host = len(set(cluster.host_of_each_worker(count))) < count
+        for family in _families(mode, share_a_host):
+            on_kvstore = family.backend == "kvstore"
+            for server_count in servers if on_kvstore else [family.servers]:
+                words = [family.name]
+                words += [f"w{count}"] * (len(workers) > 1)
+                words += [f"s{server_count}"] * (on_kvstore and len(servers) > 1)
+                if len(bandwidths) > 1 and bandwidth:
+                    words.append(format_bandwidth(bandwidth))
+                run = replace(family, name=" ".join(words), workers=count, servers=server_count)
+                runs.append(replace(run, bandwidth=bandwidth))
+    return [run for run in runs if stock or not run.stock]
+
+
+def _families(mode: str, share_a_host: bool) -> list[Contender]:
+    found = [c for c in CONTENDERS.values() if c.mode == mode and not c.shared_memory]
+    return found + [CONTENDERS["hvdgluon-shared"]] * (mode == "sync" and share_a_host)

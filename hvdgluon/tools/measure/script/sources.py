@@ -1,0 +1,75 @@
+"""The user's own source code: where a call came from, and what it says there."""
+
+import ast
+import hashlib
+import inspect
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from types import FrameType
+from typing import Any
+
+from hvdgluon.drop_in.runner import is_users
+
+
+def users_frame() -> FrameType | None:
+    """The innermost one that is running."""
+    frame = inspect.currentframe()
+    while frame and not is_users(frame):
+        frame = frame.f_back
+    return frame
+
+
+def place_of_call(*endings: str) -> dict[str, Any]:
+    """The user's current line, with the call there of a function whose name has such an ending."""
+    if not (frame := users_frame()):
+        return {"at": "the script"}
+    path, line = frame.f_code.co_filename, frame.f_lineno
+    place: dict[str, Any] = {"at": f"{_shown(path)}:{line}"}
+    for call in _calls(path) if endings else ():
+        name = ast.unparse(call.func)
+        if call.lineno <= line <= (call.end_lineno or line) and name.endswith(endings):
+            arguments = [ast.unparse(part) for part in (*call.args, *call.keywords)]
+            return place | {"function": name, "arguments": arguments}
+    return place
+
+
+def users_files() -> list[str]:
+    """Of the modules that are loaded, those that are not installed."""
+    installed = (*sysconfig.get_paths().values(), sys.base_prefix + os.sep + "lib")
+    frame = users_frame()
+    found = {frame.f_code.co_filename} if frame else set()
+    for name, module in list(sys.modules.items()):
+        path = getattr(module, "__dict__", {}).get("__file__") or ""
+        ours = name.partition(".")[0] in ("hvdgluon", "kvstore")
+        if path.endswith(".py") and not ours and not path.startswith(installed):
+            found.add(path)
+    return sorted(found)
+
+
+def digest_of_files(paths: list[str]) -> str:
+    text = "".join(line for path in paths for line in linecache.getlines(path))
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def calls_of(method: str, paths: list[str]) -> Iterator[str]:
+    for path in paths:
+        for call in _calls(path):
+            if isinstance(call.func, ast.Attribute) and call.func.attr == method:
+                yield f"{_shown(path)}:{call.lineno}"
+
+
+@cache
+def _calls(path: str) -> list[ast.Call]:
+    try:
+        tree = ast.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError):  # it has been edited since it was loaded
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+
+
+def _shown(path: str) -> str:
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -1,0 +1,129 @@
+"""Timing a script's updates, with as little change to it as can be."""
+
+import gc
+import inspect
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd, gluon
+from mxnet.ndarray import NDArray
+
+import hvdgluon as hg
+from hvdgluon.internals.arrays import arrays_in
+from hvdgluon.tools.measure.laps import BLOCKS, Recorder
+from hvdgluon.tools.measure.loop import straggle
+from hvdgluon.tools.measure.script.watcher import OUR_TRAINERS, Watcher, around
+from hvdgluon.tools.measure.trainers import our_trainer, store_mode
+
+
+class Stopwatch(Watcher):
+    """Waiting for data is the time from the end of a step to the next forward pass.
+
+    A stock trainer only queues its work. It is waited for at the ends of a few blocks of steps,
+    since a wait in each step would take away its overlap with loading.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        orders, contender = self.orders, self.orders.contender
+        self._recorder = Recorder()
+        self._lap_began = self._compute_began = time.perf_counter()
+        self._idle_since: float | None = None
+        self._only_queues = False
+        self._inferences, self._usual_inferences = 0, float("inf")
+        self._interrupted = False
+        lengths = (len(range(block, orders.steps, BLOCKS)) for block in range(BLOCKS))
+        self._block_ends = {orders.warm_up}
+        for length in lengths:
+            self._block_ends.add(max(self._block_ends) + length)
+        is_last = 0 < int(os.environ["HVDGLUON_RANK"]) == contender.workers - 1
+        self._slowdown = orders.straggler if is_last else 1
+        for owner, name in ((NDArray, "asnumpy"), (NDArray, "wait_to_read"), (mx.nd, "waitall")):
+            around(owner, name, self._wait_for_engine)
+        if not contender.stock and not orders.keeps_trainer and contender.mode != "sync":
+            around(hg.Trainer, "__init__", self._build_in_mode)
+            if not contender.is_synchronous:
+                hg.init(kvstore=store_mode(contender))
+
+    def on_compute(self, inputs: Any) -> None:
+        if self._idle_since is not None:
+            if not self._only_queues:  # the engine is idle, so this waits only for the batch
+                for array in arrays_in(inputs):
+                    array.wait_to_read()
+            self._compute_began = time.perf_counter()
+            self._recorder.add("data", self._compute_began - self._idle_since)
+            self._idle_since = None
+        if inputs and not autograd.is_recording():
+            self._inferences += 1
+            if self._inferences > self._usual_inferences and not self._interrupted:
+                self._begin_evaluation()
+
+    @contextmanager
+    def stepping(self, trainer: gluon.Trainer, count: Any) -> Iterator[None]:
+        self._idle_since = None
+        straggle(self._compute_began, self._slowdown)
+        with self._recorder.counting(trainer):
+            yield
+        self._only_queues = not isinstance(trainer, OUR_TRAINERS)
+        self._idle_since = time.perf_counter()
+
+    def on_update(self, samples: float) -> bool:
+        warm_up, laps = self.orders.warm_up, self._recorder.laps
+        if self.updates in self._block_ends or self._interrupted:
+            mx.nd.waitall()
+        if self.updates > warm_up:
+            laps.interrupted += [len(laps.seconds)] * self._interrupted
+            self._recorder.end_lap(time.perf_counter() - self._lap_began, samples)
+        elif self.updates == warm_up:
+            gc.collect()  # or its first pass over the imports stalls some step for 0.1 s
+            self._recorder.drop_lap()
+            self._recorder.start_traffic()
+        # Some scripts run a net outside record() in every step, as a GAN may.
+        self._usual_inferences = min(self._usual_inferences, self._inferences)
+        self._inferences, self._interrupted = 0, False
+        self._lap_began = self._idle_since = time.perf_counter()
+        return self.updates >= warm_up + self.orders.steps
+
+    def finish(self) -> str | None:
+        orders = self.orders
+        if self.updates < orders.warm_up + orders.steps:
+            return (
+                f"The script ended early, after {self.updates} of {orders.warm_up} + "
+                f"{orders.steps} updates. Give it more epochs, or lower --steps or --warm-up."
+            )
+        self._recorder.stop_traffic()
+        self.reporter.send("laps", laps=asdict(self._recorder.laps))
+        return None
+
+    def _begin_evaluation(self) -> None:
+        """This lap will be left out, so the work that is still queued goes to the one before."""
+        self._interrupted, began = True, time.perf_counter()
+        mx.nd.waitall()
+        if seconds := self._recorder.laps.seconds:
+            seconds[-1] += time.perf_counter() - began
+
+    def _wait_for_engine(self, wait: Callable[..., Any], *args: Any) -> Any:
+        """After a step that only queues its work, reading the loss is not waiting for data."""
+        if self._idle_since is None or not self._only_queues:
+            return wait(*args)
+        began = time.perf_counter()
+        result = wait(*args)
+        self._idle_since += time.perf_counter() - began
+        return result
+
+    def _build_in_mode(self, build: Any, trainer: Any, *args: Any, **options: Any) -> None:
+        kind, changes = our_trainer(self.orders.contender)
+        given = inspect.signature(build).bind(trainer, *args, **options).arguments
+        del given["self"]
+        if kind is hg.Trainer:
+            exclusive = ("compression", "compression_params", "update_on_kvstore", "shared_memory")
+            build(trainer, **given | dict.fromkeys(exclusive) | changes)
+        else:
+            trainer.__class__ = kind
+            common = (given["params"], given["optimizer"], given.get("optimizer_params"))
+            trainer.__init__(*common, **changes)

@@ -1,0 +1,222 @@
+"""Following a script's forward passes and updates, whichever trainer it uses."""
+
+import functools
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import asdict
+from typing import Any
+
+import mxnet as mx
+from mxnet import autograd, gluon
+from mxnet.ndarray import NDArray
+
+import hvdgluon as hg
+from hvdgluon.drop_in.replacements import DropIn
+from hvdgluon.group.exits import exit_now
+from hvdgluon.internals.arrays import arrays_in
+from hvdgluon.internals.parameters import is_initialized
+from hvdgluon.internals.watching import parameters_of
+from hvdgluon.job import has_joined
+from hvdgluon.tools.measure.script import sources
+from hvdgluon.tools.measure.script.protocol import About, Enough, Orders, Reporter
+
+OUR_TRAINERS = (hg.Trainer, hg.AsyncTrainer, hg.ElasticTrainer)
+
+
+def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Calls from the main thread become `wrapper(original, *arguments)`."""
+    original, main_thread = getattr(owner, name), threading.main_thread().ident
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **options: Any) -> Any:
+        if threading.get_ident() != main_thread:
+            return original(*args, **options)
+        return wrapper(original, *args, **options)
+
+    setattr(owner, name, wrapped)
+
+
+class Watcher(ABC):
+    """With several trainers, an update ends at each step of the one that steps most often."""
+
+    def __init__(self, orders: Orders, reporter: Reporter, drop_in: DropIn) -> None:
+        self.orders, self.reporter = orders, reporter
+        self.updates = 0
+        self.samples = SampleCount()
+        self.trainers: list[gluon.Trainer] = []
+        """Those that have stepped, in that order."""
+        self.in_step = False
+        self._drop_in = drop_in
+        self._depth = 0
+        self._lead: gluon.Trainer | None = None
+        self._since_lead: list[gluon.Trainer] = []
+        self._finished = False
+        around(gluon.Block, "__call__", self._call)
+        around(autograd, "set_recording", self._set_recording)
+        around(autograd, "backward", self._backward)
+        around(NDArray, "backward", self._backward)
+        around(mx.mod.Module, "update", self._refuse_module)
+        around(gluon.Trainer, "update", self._step)
+        for kind in (gluon.Trainer, *OUR_TRAINERS):
+            around(kind, "step", self._step)
+
+    @abstractmethod
+    def on_compute(self, inputs: Any) -> None:
+        """Recording has begun, or a net is about to run on `inputs`."""
+
+    @abstractmethod
+    def stepping(self, trainer: gluon.Trainer, count: Any) -> AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def on_update(self, samples: float) -> bool:
+        """True once it has seen enough."""
+
+    @abstractmethod
+    def finish(self) -> str | None:
+        """Send what is left to report. Returns why it is too little, if it is."""
+
+    def on_block(self, block: Any, inputs: Any, output: Any, outermost: bool) -> None:  # noqa: B027
+        """A block has run."""
+
+    def run_backward(self, heads: list[NDArray], weights: Any, run: Callable[[], None]) -> None:
+        run()
+
+    def script_has_ended(self) -> None:
+        never = (
+            "The script ended without a step of a gluon.Trainer or of one of hvdgluon's trainers. "
+            "Pass it the arguments that make it train."
+        )
+        if not self._finished:
+            self._end(None if self.updates else never, early=True)
+
+    def describe(self) -> None:
+        ours = [trainer for trainer in self.trainers if isinstance(trainer, OUR_TRAINERS)]
+        written_for = self._drop_in.engine
+        if any(not _is_stand_in(trainer) for trainer in ours) or (has_joined() and not written_for):
+            written_for = "hvdgluon"
+        modes = {hg.AsyncTrainer: "async", hg.ElasticTrainer: "easgd"}
+        mode = next((m for k, m in modes.items() if any(isinstance(t, k) for t in ours)), "sync")
+        trained = {p for t in self.trainers for p in parameters_of(t) if p.grad_req != "null"}
+        weights = [parameter.list_data() for parameter in filter(is_initialized, trained)]
+        files = sources.users_files()
+        about = About(
+            written_for or ("one process" if self.trainers else None),
+            mode,
+            needs_servers=mode != "sync" or any(map(_updates_on_our_servers, ours)),
+            parameters=sum(int(copies[0].size) for copies in weights),
+            device=", ".join(sorted({str(copy.ctx) for copies in weights for copy in copies}))
+            or None,
+            counting=self.samples.rule,
+            sources=sources.digest_of_files(files),
+            rate_changes=list(sources.calls_of("set_learning_rate", files)),
+        )
+        self.reporter.send("about", **asdict(about))
+
+    def _call(self, call: Callable[..., Any], block: gluon.Block, *inputs: Any) -> Any:
+        outermost = not self._depth and not isinstance(block, gluon.loss.Loss)
+        if outermost:
+            self.on_compute(inputs)
+            if autograd.is_recording():
+                self.samples.note_input(inputs)
+        self._depth += 1
+        try:
+            output = call(block, *inputs)
+        finally:
+            self._depth -= 1
+        self.on_block(block, inputs, output, outermost)
+        return output
+
+    def _set_recording(self, set_recording: Callable[[bool], bool], is_recording: bool) -> bool:
+        if is_recording and not self._depth and not self.in_step:
+            self.on_compute(())
+        return set_recording(is_recording)
+
+    def _backward(self, backward: Callable[..., None], *args: Any, **options: Any) -> None:
+        heads = list(arrays_in(args[0] if args else options["heads"]))
+        weights = args[1] if args[1:] else options.get("head_grads", options.get("out_grad"))
+        self.samples.note_backward(heads)
+        self.run_backward(heads, weights, functools.partial(backward, *args, **options))
+
+    def _refuse_module(self, *_: Any) -> None:
+        self._end("The script trains a Module, and only Gluon's trainers can be watched.", True)
+        raise Enough
+
+    def _step(self, step: Any, trainer: Any, batch_size: Any, *args: Any, **options: Any) -> None:
+        if self._finished:  # the script has caught Enough
+            exit_now(0)
+        if self.in_step:
+            return step(trainer, batch_size, *args, **options)
+        self.in_step = True
+        try:
+            with self.stepping(trainer, batch_size):
+                step(trainer, batch_size, *args, **options)
+            if trainer not in self.trainers:
+                self.trainers.append(trainer)
+                self.describe()
+            if not is_accumulating(trainer):
+                self._count_update(trainer)
+        finally:
+            self.in_step = False
+        return None
+
+    def _count_update(self, trainer: gluon.Trainer) -> None:
+        samples = self.samples.take()
+        if self._lead not in (None, trainer) and trainer not in self._since_lead:
+            self._since_lead.append(trainer)
+            return
+        self._lead, self._since_lead = trainer, []
+        self.updates += 1
+        if self.on_update(samples):
+            self._end(None, early=False)
+            raise Enough
+
+    def _end(self, problem: str | None, early: bool) -> None:
+        self._finished = True
+        self.describe()
+        self.reporter.send("end", problem=problem or self.finish(), early=early)
+
+
+class SampleCount:
+    """Counts by the first input of each forward pass, on each device."""
+
+    def __init__(self) -> None:
+        self.rule: str | None = None
+        self._shapes: dict[mx.Context, tuple[int, ...]] = {}
+        self._counted = 0
+        self._last = 1
+
+    def note_input(self, inputs: Any) -> None:
+        if (first := next(arrays_in(inputs), None)) is not None:
+            self._shapes.setdefault(first.ctx, first.shape)
+
+    def note_backward(self, heads: list[NDArray]) -> None:
+        for head in heads:
+            if not (shape := self._shapes.pop(head.ctx, None)):
+                continue
+            length = head.shape[0] if head.size > 1 else shape[0]
+            if length != shape[0] and shape[1:] and length in (shape[1], shape[0] * shape[1]):
+                self._counted += length  # a time-major batch, or a loss for each token
+                self.rule = "counted by the length of the loss"
+            else:
+                self._counted += shape[0]
+                self.rule = "counted by the first axis of the net's input"
+
+    def take(self) -> int:
+        """Those since the last step. A second trainer on one backward pass gets the same."""
+        self._last, self._counted = self._counted or self._last, 0
+        self.rule = self.rule or "one an update, since no block was called under autograd.record()"
+        return self._last
+
+
+def is_accumulating(trainer: Any) -> bool:
+    return isinstance(trainer, hg.Trainer) and bool(trainer._window.batches)  # noqa: SLF001
+
+
+def _is_stand_in(trainer: gluon.Trainer) -> bool:
+    return any(kind.__module__.startswith("hvdgluon.drop_in.") for kind in type(trainer).__mro__)
+
+
+def _updates_on_our_servers(trainer: Any) -> bool:
+    return isinstance(trainer, hg.Trainer) and trainer._options.update_on_kvstore  # noqa: SLF001
