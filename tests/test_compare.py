@@ -10,13 +10,14 @@ from pathlib import Path
 
 import needs
 import pytest
-from hvdgluon.tools.measure.compare.measure import block_rates
 from rich.console import Console
 
 from hvdgluon.cli.compare import compare as compare_here
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.measure.compare import earlier
+from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload
 from hvdgluon.tools.measure.compare.comparison import run_comparison
+from hvdgluon.tools.measure.compare.figures import block_rates, time_spent, without_evaluations
 from hvdgluon.tools.measure.compare.results import read_results, write_results
 from hvdgluon.tools.measure.compare.settings import (
     Training,
@@ -25,7 +26,9 @@ from hvdgluon.tools.measure.compare.settings import (
     plan_runs,
 )
 from hvdgluon.tools.measure.compare.table import print_table
-from hvdgluon.tools.measure.compare.workspace import RankReport, Workspace
+from hvdgluon.tools.measure.compare.workload import Observer
+from hvdgluon.tools.measure.compare.workspace import Workspace
+from hvdgluon.tools.measure.laps import Laps
 
 SAMPLE = Path(__file__).parent / "samples" / "results-1.json"
 ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
@@ -170,7 +173,9 @@ def test_runs_of_other_conditions_are_set_aside_and_not_reused(tmp_path):
     for change in ({"fingerprint": "other"}, {"cores": 9}, {"training": replace(TRAINING, seed=1)}):
         assert earlier.finished_runs(path, replace(results, **change), runs) == {}
     assert earlier.set_aside(path, kept=4) is None
+    (tmp_path / "report.html").write_text("earlier")
     assert earlier.set_aside(path, kept=3).read_bytes() == path.read_bytes()
+    assert (tmp_path / "report.1.html").read_text() == "earlier"
     path.write_text('{"format": 2}')
     assert earlier.set_aside(path, kept=0).name == "results.2.json"
 
@@ -206,13 +211,13 @@ def test_it_says_why_earlier_runs_are_not_kept():
 
 
 def test_a_hang_up_of_a_short_fresh_comparison_leaves_a_report(tmp_path, monkeypatch, capsys):
-    def measure(orders, *_, **__):
-        if orders.run.backend != "local":
+    def measure(_, run, *__):
+        if run.backend != "local":
             assert callable(signal.getsignal(signal.SIGHUP))
             signal.raise_signal(signal.SIGHUP)
         return read_results(SAMPLE).runs[0]
 
-    monkeypatch.setattr("hvdgluon.tools.measure.compare.comparison.measure_run", measure)
+    monkeypatch.setattr(BuiltInWorkload, "measure", measure)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         with pytest.raises(SystemExit, match="129"):
@@ -255,7 +260,7 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
 
     runs = [plan_runs([1], [1])[0], replace(plan_runs([2], [1])[0], name="next")]
 
-    results = run_comparison(training, runs, tmp_path)
+    results = run_comparison(BuiltInWorkload(training, runs), tmp_path)
 
     _, failed, following = results.runs
     assert failed.step_ms is None
@@ -279,6 +284,12 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
         (["--straggler", "0.5"], "how many times slower"),
         (["--workers", "3", "--batch-size", "2"], "Raise --batch-size"),
         (["--bandwidth", "fast"], "100Mbit"),
+        (["--steps", "5"], "--steps is for a script"),
+        (["--epochs", "1", "--", "python", "train.py"], "--epochs is for built-in models"),
+        (["--", "python", "absent.py"], "There is no script absent.py"),
+        (["--", "bash", "train.sh"], "There is no Python script"),
+        (["--steps", "0", "--", "python", "-c", "pass"], "--steps must be from 1"),
+        (["-H", "a:2", "--modes", "redis"], "without a password"),
         (["--lr", "nan"], "--lr must be a positive number"),
     ],
 )
@@ -293,23 +304,62 @@ def test_bad_input_fails_before_any_run(tmp_path, options, message):
 def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="Choose another --out"):
-        run_comparison(TRAINING, [], tmp_path / "file", observer=pytest.fail)
+        run_comparison(BuiltInWorkload(TRAINING, []), tmp_path / "file", observer=pytest.fail)
     (tmp_path / "report.html").mkdir()
     with pytest.raises(UsageError, match="is not a file"):
-        run_comparison(TRAINING, [], tmp_path, observer=pytest.fail)
+        run_comparison(BuiltInWorkload(TRAINING, []), tmp_path, observer=pytest.fail)
     with pytest.raises(UsageError, match="Lower --batch-size"):
-        run_comparison(replace(TRAINING, batch_size=5000), [], tmp_path, observer=pytest.fail)
+        run_comparison(
+            BuiltInWorkload(replace(TRAINING, batch_size=5000), []), tmp_path, observer=pytest.fail
+        )
 
 
 def test_rank_0_times_a_synchronous_run_and_each_rank_its_own_part_of_another():
     def rank(*seconds):
-        return RankReport([], [], [], step_seconds=seconds, step_samples=[8] * len(seconds))
+        return Laps(list(seconds), [8] * len(seconds))
 
     assert block_rates([rank(1, 2), rank(9, 2)], synchronous=True) == [16, 8]
     assert block_rates([rank(1, 2), rank(8), rank()], synchronous=False) == [9, 5]
 
 
-@pytest.mark.parametrize("name", ["results-1.json", "results-1-sweep.json"])
+def test_the_time_of_the_last_rank_to_arrive_is_the_engines_and_not_a_wait():
+    def rank(*waits):
+        parts = {"wait": list(waits), "communicate": [0.001] * 2, "update": [0.002] * 2}
+        return Laps([0.02] * 2, [8] * 2, parts, compute_seconds=0.005)
+
+    spent = time_spent([rank(0.010, 0.004), rank(0.006, 0.009)], synchronous=True)
+    expected = {"wait": 2, "communicate": 6, "update": 2, "compute": 5, "other": 5}
+    assert spent == pytest.approx(expected)
+
+
+def test_steps_around_an_evaluation_are_left_out_on_all_ranks():
+    ranks = [Laps([1, 9, 2, 3], [8] * 4, interrupted=[1]), Laps([1, 2, 9, 3], [8] * 4)]
+    assert [laps.seconds for laps in without_evaluations(ranks)] == [[1, 3]] * 2
+
+
+def test_one_process_alone_gets_all_the_cores(comparison):
+    results = comparison[1]
+    threads = [run["threads"] for run in results["runs"]]
+    assert threads == [results["cores"]] + [max(1, results["cores"] // 2)] * 5
+
+
+def test_a_second_comparison_is_kept_out_of_a_folder_in_use(tmp_path):
+    class Intruder(Observer):
+        def start(self, *_):
+            second = compare("--epochs=1", "--out", str(tmp_path), cwd=tmp_path)
+            assert (second.returncode, "Another comparison is writing" in second.stderr) == (
+                2,
+                True,
+            )
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run_comparison(BuiltInWorkload(TRAINING, []), tmp_path, observer=Intruder())
+
+
+@pytest.mark.parametrize(
+    "name", ["results-1-script.json", "results-1.json", "results-1-sweep.json"]
+)
 def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
     def holds(new, old):
         if isinstance(old, dict):

@@ -121,6 +121,32 @@ def test_the_text_at_the_edges():
     assert "take 100% of" in judge_gpu_servers(even, 1, None).reason
 
 
+LANGUAGE_MODEL = """
+from mxnet import gluon
+class Model(gluon.Block):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = gluon.nn.Embedding(50, 8), gluon.rnn.LSTM(4)
+        self.decode = gluon.nn.Dense(50, flatten=False)
+    def begin_state(self, **options):
+        return self.lstm.begin_state(**options)
+    def forward(self, tokens, state):
+        hidden, state = self.lstm(self.embed(tokens), state)
+        return self.decode(hidden), state
+def model():
+    return Model()
+"""
+
+
+def test_a_detector_and_a_language_model_are_counted(tmp_path):
+    cluster = ["--workers", "2", "--bandwidth", "1Gbit"]
+    detector = planned("--model", "ssd_300_mobilenet0.25_voc", "--step-time", "1s", *cluster)
+    assert detector["parameters"] == 3_254_078
+    (tmp_path / "own_language_model.py").write_text(LANGUAGE_MODEL)
+    own = planned("--model", f"{tmp_path}/own_language_model.py:model", "--shape", "5", *cluster)
+    assert own["parameters"] == 50 * 8 + 16 * (8 + 4 + 2) + 50 * (4 + 1)
+
+
 def test_a_model_is_counted_and_timed():
     found = planned("--model", "mlp", "--workers", "2", "--bandwidth", "1Gbit")
     assert found["parameters"] == 785 * 256 + 257 * 128 + 129 * 100 + 101 * 10

@@ -12,7 +12,7 @@ from pathlib import Path
 import needs
 import pytest
 
-from hvdgluon.tools.measure.compare.report import write_report
+from hvdgluon.tools.measure.compare.report import bars, write_report
 from hvdgluon.tools.measure.compare.results import Results, RunResult, read_results
 from hvdgluon.tools.measure.compare.settings import Training
 from hvdgluon.tools.measure.compare.verdict import judge
@@ -122,6 +122,33 @@ def test_the_bottleneck_and_its_cure(fields, straggler, bottleneck, cure):
 def test_the_fewest_servers_that_tie_with_the_best(speeds, advice):
     runs = [run(f"hvdgluon-kvstore s{n}", speed, servers=n) for n, speed in enumerate(speeds, 1)]
     assert advice in findings(*runs)["Servers"]
+
+
+@pytest.mark.parametrize(
+    ("times", "name"),
+    [
+        ({"data": 40}, "the data loader"),
+        ({"wait": 40}, "the other ranks"),
+        ({"wait": 5, "communicate": 35}, "the engine"),
+    ],
+)
+def test_the_verdict_names_the_largest_part_of_the_chart(times, name):
+    measured = run("hvdgluon-horovod", 1000, threads=1, time_ms={"compute": 24, **times})
+    assert findings(measured)["Bottleneck"].startswith(f"{name.capitalize()}.")
+    chart = bars.time_spent([measured], Results(TRAINING, 1000, 2, 1, 10)).axes[0]
+    assert max(chart.containers, key=lambda part: part[0].get_width()).get_label() == name
+
+
+def test_figures_with_nothing_to_show_are_left_out(tmp_path):
+    write_report(read_results(SAMPLES / "results-1-script.json"), tmp_path / "report.html")
+    assert re.findall("<h2>(.*?)</h2>", unescape((tmp_path / "report.html").read_text())) == [
+        "Is the script distributed correctly?",
+        "On one host",
+        "Throughput",
+        "Where a step's time goes",
+        "Bytes on the wire, and load per server",
+        "All runs",
+    ]
 
 
 def test_speed_that_costs_accuracy_is_named():

@@ -24,6 +24,8 @@ def params():
         ("Trainer", {"update_on_kvstore": True, "shared_memory": True}, "Leave one of them out"),
         ("Trainer", {"update_on_kvstore": True, "compression": "fp16"}, "update_on_kvstore=False"),
         ("KVStoreTrainer", {"kvstore": "dist_async"}, "synchronous"),
+        ("Trainer", {"kvstore": "dist_async"}, "AsyncTrainer"),
+        ("Trainer", {"compression": "fp16", "compression_params": {"type": "2bit"}}, "not both"),
         ("HorovodTrainer", {"process_set": hvd.ProcessSet([0])}, "whole job"),
     ],
 )
@@ -57,6 +59,7 @@ def test_the_stock_trainers_arguments_are_taken():
             params(), "sgd", {"learning_rate": 2}, hvd.Compression.none, 2.0, "prefix", 3
         ),
         hg.KVStoreTrainer(params(), "sgd", {"learning_rate": 2}, mx.kv.create("local"), None, True),
+        hg.Trainer(params(), "sgd", {"learning_rate": 2}, "device", {"type": "2bit"}, False),
     ]
     assert all(isinstance(t, gluon.Trainer) and t.learning_rate == 2 for t in trainers)
 

@@ -49,6 +49,10 @@ class Store(mx.kv.KVStore):
     def init(self, key: Any, value: Any) -> None:
         super().init(key, _each_key(key, value, lambda parts: self._job.broadcast(parts[0])))
 
+    def broadcast(self, key: Any, value: Any, out: Any, priority: int = 0) -> None:
+        self.init(key, value)
+        self.pull(key, out, priority)
+
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
         super().push(key, _each_key(key, value, self._sum), priority)
 

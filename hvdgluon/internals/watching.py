@@ -42,6 +42,13 @@ def hybridized_operators(net: Block) -> Iterator[tuple[str, dict[str, str]]]:
         yield from hybridized_operators(child)
 
 
+def untransformed_dataset(loader: mx.gluon.data.DataLoader) -> Any:
+    dataset = loader._dataset
+    while isinstance(dataset, mx.gluon.data.dataset._LazyTransformDataset):
+        dataset = dataset._data
+    return dataset
+
+
 def loss_weight(loss: mx.gluon.loss.Loss) -> float:
     return 1.0 if loss._weight is None else abs(float(loss._weight))
 

@@ -33,6 +33,12 @@ class Built(NamedTuple):
 
 def build_any(name: str, shape: Shape | None) -> Built:
     """`shape` is a sample's. Without it, the usual ones are tried."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about values and types, which a count does not need
+        return _build(name, shape)
+
+
+def _build(name: str, shape: Shape | None) -> Built:
     if names_a_function(name):
         samples = [shape] if shape else [models.usual_shape(name), *_IMAGES, _TOKENS]
         return _settle(name, samples, lambda s: models.user_model(name, s, USUAL_CLASSES))
@@ -61,9 +67,7 @@ def _settle(name: str, samples: list[Shape], build: Any) -> Built:
     for sample in samples:
         net = build(sample)
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", message=".*already initialized")
-                net.initialize(ctx=mx.cpu())
+            net.initialize(ctx=mx.cpu())
             for mode in (mx.autograd.predict_mode, mx.autograd.train_mode):
                 with mode():  # an auxiliary head may run only in training
                     run_forward(net, mx.nd.zeros((2, *sample)))

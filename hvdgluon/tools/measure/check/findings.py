@@ -183,7 +183,7 @@ class _Judge:
             # An input that never changes may be a constant, such as a graph's features.
             and (len({a["digest"] for a, _ in slot}) > 1 or equal_losses)
         ]
-        if data or (not slots and equal_losses):
+        if data or (not slots and equal_losses) or _load_equal_batches(*updates[-1]):
             yield self._same_data(data[0] if data else start["call"])
             noise = [draw for draw in noise if not data or draw["shape"] != data[0]["shape"]]
         seeded = updates[-1][0]["seeded"]
@@ -232,6 +232,18 @@ def _steps(watched: Watched, trainer: int) -> Run:
 def _first_difference(ranks: Sequence[Message]) -> str | None:
     pairs = zip(ranks[0]["weights"], ranks[1]["weights"], strict=False)
     return next((name for (name, own), (_, other) in pairs if own != other), None)
+
+
+def _load_equal_batches(one: Message, other: Message) -> bool:
+    """A script that loads each global batch on all ranks, and takes its own part, does not."""
+    if not (one["loader"] and other["loader"] and one["calls"]):
+        return False
+    pairs = list(zip(one["loader"]["batches"], other["loader"]["batches"], strict=False))
+    return (
+        all(a == b for a, b in pairs)
+        and len({first for (_, first), _ in pairs}) > 2
+        and pairs[0][0][0] == one["calls"][0]["shape"][0]
+    )
 
 
 def _equal_draws(one: Message, other: Message) -> list[Message]:

@@ -1,7 +1,7 @@
 """What one rank feeds its nets in an update: data, and random numbers."""
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,14 +12,14 @@ from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
 from hvdgluon.internals.arrays import arrays_in
-from hvdgluon.internals.watching import hybridized_operators
+from hvdgluon.internals.watching import hybridized_operators, untransformed_dataset
 from hvdgluon.tools.measure.check.trainer_log import digest
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.tools.measure.script.watcher import around
 
 _DRAWING = ("_random_", "_sample_", "_npi_normal", "_npi_uniform")
 _NUMPY_NOISE = ("normal", "randn", "standard_normal", "uniform", "rand", "random", "laplace")
-_MOST_DRAWS = 100
+_MOST_DRAWS, _MOST_BATCHES = 100, 8
 _PROBE_VALUES = 256
 
 
@@ -36,6 +36,7 @@ class InputLog:
         self._seeded: dict[str, dict[str, Any]] = {}
         self._loaders: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
         self._looping: dict[str, Any] | None = None
+        self._dataset: Any = None
         self._loader: dict[str, Any] | None = None
         for name in _NUMPY_NOISE:
             around(np.random, name, self._draw_with_numpy)
@@ -44,6 +45,7 @@ class InputLog:
         for kind in (gluon.data.DataLoader, hg.DataLoader):
             around(kind, "__init__", self._build_loader)
             around(kind, "__iter__", self._start_loop)
+        around(gluon.data.BatchSampler, "__iter__", self._sample)
 
     def note_call(self, net: gluon.Block, inputs: Any, output: Any) -> None:
         first = next(arrays_in(inputs), None)
@@ -108,11 +110,25 @@ class InputLog:
 
     def _build_loader(self, build: Any, loader: Any, *args: Any, **options: Any) -> None:
         build(loader, *args, **options)
-        self._loaders[loader] = sources.place_of_call("DataLoader")
+        self._loaders[loader] = sources.place_of_call("DataLoader") | {"batches": []}
 
     def _start_loop(self, start: Any, loader: Any) -> Any:
         self._looping = self._loaders.get(loader)
+        is_stock = not isinstance(loader, hg.DataLoader)
+        self._dataset = untransformed_dataset(loader) if is_stock else None
         return start(loader)
+
+    def _sample(self, start: Any, sampler: Any) -> Iterator[Any]:
+        """Note each batch's first sample as it is stored: augmentation may hide equal batches."""
+        dataset, noted = self._dataset, self._looping["batches"] if self._looping else []
+        self._dataset = None
+        for batch in start(sampler):
+            if dataset is not None and len(noted) < _MOST_BATCHES:
+                sample = dataset[batch[0]]
+                first = sample[0] if isinstance(sample, tuple | list) else sample
+                values = first.asnumpy() if isinstance(first, NDArray) else np.asarray(first)
+                noted.append([len(batch), digest(values) if values.dtype.kind in "fiu" else None])
+            yield batch
 
 
 def _draws(names: set[str], attributes: Mapping[str, Any]) -> bool:

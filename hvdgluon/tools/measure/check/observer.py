@@ -12,7 +12,7 @@ from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
 from hvdgluon.internals.arrays import arrays_in
-from hvdgluon.internals.watching import is_learnable, listen_to_operators, parameters_of
+from hvdgluon.internals.watching import listen_to_operators, parameters_of
 from hvdgluon.tools.measure.check.inputs import InputLog
 from hvdgluon.tools.measure.check.loss_terms import LossTracer
 from hvdgluon.tools.measure.check.trainer_log import Pass, TrainerLog, weight_digests
@@ -83,7 +83,7 @@ class Observer(Watcher):
     def finish(self) -> str | None:
         trained = {p for trainer in self._logs for p in parameters_of(trainer)}
         used = dict.fromkeys(p for net in self._inputs.nets for p in net.collect_params().values())
-        others = [p for p in used if p not in trained and is_learnable(p)]
+        others = [p for p in used if p not in trained]
         self.reporter.send("untrained", weights=weight_digests(others))
         return None
 

@@ -17,6 +17,7 @@ import hvdgluon as hg
 from hvdgluon.internals import watching
 from hvdgluon.internals.optimizers import is_distributed
 from hvdgluon.internals.parameters import is_initialized, storage_types
+from hvdgluon.state.statistics import is_statistic
 from hvdgluon.tools.measure.check.loss_terms import Terms
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.trainers.options import check_weight
@@ -50,8 +51,12 @@ def digest(values: np.ndarray) -> int:
 
 def weight_digests(parameters: Iterable[gluon.Parameter]) -> list[tuple[str, int]]:
     mx.nd.waitall()  # a running oneDNN operator may be rearranging a weight in place
-    dense = (p for p in parameters if is_initialized(p) and storage_types(p)[0] == "default")
-    return [(p.name, digest(p.list_data()[0].asnumpy())) for p in dense if watching.is_learnable(p)]
+    return [
+        (parameter.name, digest(parameter.list_data()[0].asnumpy()))
+        for parameter in parameters
+        if is_initialized(parameter) and storage_types(parameter)[0] == "default"
+        if watching.is_learnable(parameter) and not is_statistic(parameter)
+    ]
 
 
 class TrainerLog:
