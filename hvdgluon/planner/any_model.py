@@ -70,7 +70,7 @@ def _settle(name: str, samples: list[Shape], build: Any) -> Built:
             net.initialize(ctx=mx.cpu())
             for mode in (mx.autograd.predict_mode, mx.autograd.train_mode):
                 with mode():  # an auxiliary head may run only in training
-                    run_forward(net, mx.nd.zeros((2, *sample)))
+                    run_forward(net, mx.nd.zeros((1, *sample)))
                     mx.nd.waitall()
                 if _is_settled(net):
                     break

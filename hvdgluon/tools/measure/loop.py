@@ -38,8 +38,7 @@ class Loop:
         began = time.perf_counter()
         loss = self.backward(x, y)
         straggle(began, slowdown, delay)
-        with self.recorder.counting(self.joined.trainer):
-            self.joined.step(len(x))
+        self.recorder.step(self.joined.trainer, lambda: self.joined.step(len(x)))
         mx.nd.waitall()
         if timed:
             self.recorder.end_lap(time.perf_counter() - began, len(x))

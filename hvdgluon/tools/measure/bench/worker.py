@@ -14,7 +14,7 @@ import numpy as np
 from hvdgluon.models import build_model
 from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, Message
 from hvdgluon.tools.measure.contenders import Contender
-from hvdgluon.tools.measure.laps import Laps
+from hvdgluon.tools.measure.laps import Recorder
 from hvdgluon.tools.measure.loop import Loop
 from hvdgluon.tools.measure.trainers import join
 
@@ -60,11 +60,14 @@ def prepare_training(order: Message, contender: Contender) -> Turn:
 
     def take_turn(turn: Message) -> Message:
         """A turn has `steps`. Ranks that do not wait for each other may get `seconds` instead."""
-        laps = loop.recorder.laps = Laps()
+        loop.recorder = Recorder()
         delay = turn.get("straggler_seconds", 0) * (joined.rank == contender.workers - 1)
         deadline = time.perf_counter() + turn.get("seconds", 0)
-        while len(laps.seconds) < turn.get("steps", 1) or time.perf_counter() < deadline:
+        for _ in range(turn.get("steps", 1)):
             loop.step(*next(batches), delay=delay)
+        while time.perf_counter() < deadline:
+            loop.step(*next(batches), delay=delay)
+        laps = loop.recorder.laps()
         return {"seconds": laps.seconds, "path": laps.path}
 
     return take_turn

@@ -2,8 +2,8 @@
 
 import time
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import mxnet as mx
@@ -32,44 +32,25 @@ class Observer(Watcher):
         self._last_passes: list[Pass] = []
         self._deadline = 0.0
         listen_to_operators(self._on_operator)
+        around(gluon.Block, "__call__", self._call_block)
+        around(autograd, "backward", self._run_backward)
+        around(NDArray, "backward", self._run_backward)
         around(gluon.Trainer, "__init__", self._build)
         around(mx.optimizer.Optimizer, "set_learning_rate", self._set_learning_rate)
         around(gluon.Parameter, "__setattr__", self._set_attribute)
         for kind in (gluon.Trainer, hg.Trainer):
             around(kind, "allreduce_grads", self._allreduce_grads)
 
-    def on_compute(self, inputs: Any) -> None:
-        """A check does not time anything."""
-
-    def on_block(self, block: Any, inputs: Any, output: Any, outermost: bool) -> None:
-        if autograd.is_recording():
-            self._tracer.note_block(block, inputs, output)
-        if outermost:
-            self._inputs.note_call(block, inputs, output)
-
-    def run_backward(self, heads: list[NDArray], weights: Any, run: Callable[[], None]) -> None:
-        given = list(arrays_in(weights))
-        given = given if len(given) == len(heads) else [None] * len(heads)
-        self._last_passes = [
-            Pass.of(head, self._tracer.terms_of(head), weight)
-            for head, weight in zip(heads, given, strict=True)
-        ]
-        before = {log: log.gradient_size() for log in self._logs.values()}
-        run()
-        for log, size in before.items():
-            log.note_backward(self._last_passes, size)
-
-    @contextmanager
-    def stepping(self, trainer: gluon.Trainer, count: Any) -> Iterator[None]:
+    def run_step(self, trainer: gluon.Trainer, count: Any, run: Callable[[], None]) -> None:
         log = self._logs[trainer]
         number = list(self._logs).index(trainer)
         log.begin_step(count, self._last_passes)
         if log.is_at_first_update:
             self.reporter.send("start", trainer=number, **log.start())
-        yield
+        run()
         if not is_accumulating(trainer):
             self.reporter.send("step", trainer=number, **log.end_update(self._multipliers))
-        if not autograd.is_recording():
+        if not self.is_recording:
             self._tracer.forget()
 
     def on_update(self, samples: float) -> bool:
@@ -90,8 +71,30 @@ class Observer(Watcher):
     def _on_operator(self, names: set[str], inputs: Any, attributes: Any, output: Any) -> None:
         if not self.in_step:
             self._inputs.note_operator(names, attributes, output)
-            if autograd.is_recording():
+            if self.is_recording:
                 self._tracer.note_operator(names, inputs, attributes, output)
+
+    def _run_backward(self, backward: Any, heads: Any, *args: Any, **options: Any) -> None:
+        weights = args[0] if args else options.get("head_grads", options.get("out_grad"))
+        run, heads = partial(backward, heads, *args, **options), list(arrays_in(heads))
+        given = list(arrays_in(weights))
+        given = given if len(given) == len(heads) else [None] * len(heads)
+        self._last_passes = [
+            Pass.of(head, self._tracer.terms_of(head), weight)
+            for head, weight in zip(heads, given, strict=True)
+        ]
+        before = {log: log.gradient_size() for log in self._logs.values()}
+        run()
+        for log, size in before.items():
+            log.note_backward(self._last_passes, size)
+
+    def _call_block(self, call: Any, block: gluon.Block, *inputs: Any) -> Any:
+        output = call(block, *inputs)
+        if self.is_recording:
+            self._tracer.note_block(block, inputs, output)
+        if not self.in_block and not isinstance(block, gluon.loss.Loss):
+            self._inputs.note_call(block, inputs, output)
+        return output
 
     def _build(self, build: Any, trainer: gluon.Trainer, *args: Any, **options: Any) -> None:
         build(trainer, *args, **options)

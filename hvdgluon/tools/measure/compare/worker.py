@@ -41,7 +41,6 @@ class Rank:
         self.epoch_steps = len(data.train) // training.batch_size
         marks = evaluated_steps(training.epochs, self.epoch_steps)
         self.report = RankReport(marks, [0.0] * len(marks), [0.0] * len(marks))
-        self.report.laps = self.loop.recorder.laps
 
     def train(self) -> None:
         """In stretches of global batches, between which the weights can be looked at."""
@@ -70,6 +69,7 @@ class Rank:
                     report.accuracies.append(self._accuracy())
                     if stop % self.epoch_steps == 0:
                         print(EPOCH_DONE)
+        report.laps = self.loop.recorder.laps()
         if self.rank == 0:
             report.laps.compute_seconds = self._time_compute()
         self.workspace.write_report(self.rank, report)

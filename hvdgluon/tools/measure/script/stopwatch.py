@@ -4,20 +4,18 @@ import gc
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import mxnet as mx
-from mxnet import autograd, gluon
+from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
-from hvdgluon.internals.arrays import arrays_in
 from hvdgluon.tools.measure.laps import BLOCKS, Recorder
 from hvdgluon.tools.measure.loop import straggle
-from hvdgluon.tools.measure.script.watcher import OUR_TRAINERS, Watcher, around
+from hvdgluon.tools.measure.script.watcher import Watcher, around
 from hvdgluon.tools.measure.trainers import our_trainer, store_mode
 
 
@@ -50,35 +48,33 @@ class Stopwatch(Watcher):
             if not contender.is_synchronous:
                 hg.init(kvstore=store_mode(contender))
 
-    def on_compute(self, inputs: Any) -> None:
+    def on_record(self) -> None:
         if self._idle_since is not None:
-            if not self._only_queues:  # the engine is idle, so this waits only for the batch
-                for array in arrays_in(inputs):
-                    array.wait_to_read()
             self._compute_began = time.perf_counter()
-            self._recorder.add("data", self._compute_began - self._idle_since)
+            self._recorder.add_data(self._compute_began - self._idle_since)
             self._idle_since = None
-        if inputs and not autograd.is_recording():
-            self._inferences += 1
-            if self._inferences > self._usual_inferences and not self._interrupted:
-                self._begin_evaluation()
 
-    @contextmanager
-    def stepping(self, trainer: gluon.Trainer, count: Any) -> Iterator[None]:
+    def on_inference(self) -> None:
+        self.on_record()
+        self._inferences += 1
+        if self._inferences > self._usual_inferences and not self._interrupted:
+            self._begin_evaluation()
+
+    def run_step(self, trainer: gluon.Trainer, count: Any, run: Callable[[], None]) -> None:
         self._idle_since = None
-        straggle(self._compute_began, self._slowdown)
-        with self._recorder.counting(trainer):
-            yield
-        self._only_queues = not isinstance(trainer, OUR_TRAINERS)
+        if self._slowdown > 1:
+            straggle(self._compute_began, self._slowdown)
+        self._recorder.step(trainer, run)
+        self._only_queues = not hasattr(trainer, "_stats")
         self._idle_since = time.perf_counter()
 
     def on_update(self, samples: float) -> bool:
-        warm_up, laps = self.orders.warm_up, self._recorder.laps
+        warm_up = self.orders.warm_up
         if self.updates in self._block_ends or self._interrupted:
             mx.nd.waitall()
         if self.updates > warm_up:
-            laps.interrupted += [len(laps.seconds)] * self._interrupted
-            self._recorder.end_lap(time.perf_counter() - self._lap_began, samples)
+            seconds = time.perf_counter() - self._lap_began
+            self._recorder.end_lap(seconds, samples, self._interrupted)
         elif self.updates == warm_up:
             gc.collect()  # or its first pass over the imports stalls some step for 0.1 s
             self._recorder.drop_lap()
@@ -97,15 +93,14 @@ class Stopwatch(Watcher):
                 f"{orders.steps} updates. Give it more epochs, or lower --steps or --warm-up."
             )
         self._recorder.stop_traffic()
-        self.reporter.send("laps", laps=asdict(self._recorder.laps))
+        self.reporter.send("laps", laps=asdict(self._recorder.laps()))
         return None
 
     def _begin_evaluation(self) -> None:
         """This lap will be left out, so the work that is still queued goes to the one before."""
         self._interrupted, began = True, time.perf_counter()
         mx.nd.waitall()
-        if seconds := self._recorder.laps.seconds:
-            seconds[-1] += time.perf_counter() - began
+        self._recorder.prolong_last_lap(time.perf_counter() - began)
 
     def _wait_for_engine(self, wait: Callable[..., Any], *args: Any) -> Any:
         """After a step that only queues its work, reading the loss is not waiting for data."""

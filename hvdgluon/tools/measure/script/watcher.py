@@ -4,7 +4,6 @@ import functools
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import asdict
 from typing import Any
 
@@ -15,12 +14,12 @@ from mxnet.ndarray import NDArray
 import hvdgluon as hg
 from hvdgluon.drop_in.replacements import DropIn
 from hvdgluon.group.exits import exit_now
-from hvdgluon.internals.arrays import arrays_in
 from hvdgluon.internals.parameters import is_initialized
 from hvdgluon.internals.watching import parameters_of
 from hvdgluon.job import has_joined
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.tools.measure.script.protocol import About, Enough, Orders, Reporter
+from hvdgluon.tools.measure.script.samples import SampleCount
 
 OUR_TRAINERS = (hg.Trainer, hg.AsyncTrainer, hg.ElasticTrainer)
 
@@ -49,11 +48,12 @@ class Watcher(ABC):
         """Those that have stepped, in that order."""
         self.in_step = False
         self._drop_in = drop_in
-        self._depth = 0
+        self.is_recording = False
+        self.in_block = False
         self._lead: gluon.Trainer | None = None
         self._since_lead: list[gluon.Trainer] = []
         self._finished = False
-        around(gluon.Block, "__call__", self._call)
+        self._watch_blocks()
         around(autograd, "set_recording", self._set_recording)
         around(autograd, "backward", self._backward)
         around(NDArray, "backward", self._backward)
@@ -63,11 +63,7 @@ class Watcher(ABC):
             around(kind, "step", self._step)
 
     @abstractmethod
-    def on_compute(self, inputs: Any) -> None:
-        """Recording has begun, or a net is about to run on `inputs`."""
-
-    @abstractmethod
-    def stepping(self, trainer: gluon.Trainer, count: Any) -> AbstractContextManager[None]: ...
+    def run_step(self, trainer: gluon.Trainer, count: Any, run: Callable[[], None]) -> None: ...
 
     @abstractmethod
     def on_update(self, samples: float) -> bool:
@@ -77,11 +73,11 @@ class Watcher(ABC):
     def finish(self) -> str | None:
         """Send what is left to report. Returns why it is too little, if it is."""
 
-    def on_block(self, block: Any, inputs: Any, output: Any, outermost: bool) -> None:  # noqa: B027
-        """A block has run."""
+    def on_record(self) -> None:  # noqa: B027 (optional)
+        """The script has entered autograd.record()."""
 
-    def run_backward(self, heads: list[NDArray], weights: Any, run: Callable[[], None]) -> None:
-        run()
+    def on_inference(self) -> None:  # noqa: B027 (optional)
+        """The script is about to call a net outside autograd.record()."""
 
     def script_has_ended(self) -> None:
         never = (
@@ -108,36 +104,44 @@ class Watcher(ABC):
             parameters=sum(int(copies[0].size) for copies in weights),
             device=", ".join(sorted({str(copy.ctx) for copies in weights for copy in copies}))
             or None,
-            counting=self.samples.rule,
+            counting=self.samples.rule if self.trainers else None,
             sources=sources.digest_of_files(files),
             rate_changes=list(sources.calls_of("set_learning_rate", files)),
         )
         self.reporter.send("about", **asdict(about))
 
-    def _call(self, call: Callable[..., Any], block: gluon.Block, *inputs: Any) -> Any:
-        outermost = not self._depth and not isinstance(block, gluon.loss.Loss)
-        if outermost:
-            self.on_compute(inputs)
-            if autograd.is_recording():
-                self.samples.note_input(inputs)
-        self._depth += 1
-        try:
-            output = call(block, *inputs)
-        finally:
-            self._depth -= 1
-        self.on_block(block, inputs, output, outermost)
-        return output
+    def _watch_blocks(self) -> None:
+        """Not through `around`, because every layer of a net that is not hybridized passes here."""
+        call, main_thread = gluon.Block.__call__, threading.main_thread().ident
+
+        @functools.wraps(call)
+        def watched(block: gluon.Block, *inputs: Any) -> Any:
+            if self.in_block or threading.get_ident() != main_thread:
+                return call(block, *inputs)
+            if not isinstance(block, gluon.loss.Loss):
+                if self.is_recording:
+                    self.samples.note_input(inputs)
+                else:
+                    self.on_inference()
+            self.in_block = True
+            try:
+                return call(block, *inputs)
+            finally:
+                self.in_block = False
+
+        gluon.Block.__call__ = watched
 
     def _set_recording(self, set_recording: Callable[[bool], bool], is_recording: bool) -> bool:
-        if is_recording and not self._depth and not self.in_step:
-            self.on_compute(())
+        self.is_recording = is_recording
+        if is_recording and not self.in_block and not self.in_step:
+            self.on_record()
         return set_recording(is_recording)
 
-    def _backward(self, backward: Callable[..., None], *args: Any, **options: Any) -> None:
-        heads = list(arrays_in(args[0] if args else options["heads"]))
-        weights = args[1] if args[1:] else options.get("head_grads", options.get("out_grad"))
+    def _backward(
+        self, backward: Callable[..., None], heads: Any, *args: Any, **options: Any
+    ) -> None:
         self.samples.note_backward(heads)
-        self.run_backward(heads, weights, functools.partial(backward, *args, **options))
+        backward(heads, *args, **options)
 
     def _refuse_module(self, *_: Any) -> None:
         self._end("The script trains a Module, and only Gluon's trainers can be watched.", True)
@@ -150,10 +154,10 @@ class Watcher(ABC):
             return step(trainer, batch_size, *args, **options)
         self.in_step = True
         try:
-            with self.stepping(trainer, batch_size):
-                step(trainer, batch_size, *args, **options)
+            self.run_step(trainer, batch_size, lambda: step(trainer, batch_size, *args, **options))
             if trainer not in self.trainers:
                 self.trainers.append(trainer)
+                self.samples.note_devices(len(parameters_of(trainer)[0].list_ctx()))
                 self.describe()
             if not is_accumulating(trainer):
                 self._count_update(trainer)
@@ -176,38 +180,6 @@ class Watcher(ABC):
         self._finished = True
         self.describe()
         self.reporter.send("end", problem=problem or self.finish(), early=early)
-
-
-class SampleCount:
-    """Counts by the first input of each forward pass, on each device."""
-
-    def __init__(self) -> None:
-        self.rule: str | None = None
-        self._shapes: dict[mx.Context, tuple[int, ...]] = {}
-        self._counted = 0
-        self._last = 1
-
-    def note_input(self, inputs: Any) -> None:
-        if (first := next(arrays_in(inputs), None)) is not None:
-            self._shapes.setdefault(first.ctx, first.shape)
-
-    def note_backward(self, heads: list[NDArray]) -> None:
-        for head in heads:
-            if not (shape := self._shapes.pop(head.ctx, None)):
-                continue
-            length = head.shape[0] if head.size > 1 else shape[0]
-            if length != shape[0] and shape[1:] and length in (shape[1], shape[0] * shape[1]):
-                self._counted += length  # a time-major batch, or a loss for each token
-                self.rule = "counted by the length of the loss"
-            else:
-                self._counted += shape[0]
-                self.rule = "counted by the first axis of the net's input"
-
-    def take(self) -> int:
-        """Those since the last step. A second trainer on one backward pass gets the same."""
-        self._last, self._counted = self._counted or self._last, 0
-        self.rule = self.rule or "one an update, since no block was called under autograd.record()"
-        return self._last
 
 
 def is_accumulating(trainer: Any) -> bool:
