@@ -8,7 +8,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 WITHOUT_DESKTOP_OPENCV := --override <(echo "opencv-python; sys_platform == 'never'")
 SHELL := bash
 
-.PHONY: setup compare test lint notebooks constraints
+.PHONY: setup compare test test-system lint notebooks constraints
 
 setup: .venv/.ready
 
@@ -16,8 +16,13 @@ compare: setup
 	$(IN_VENV) hvdgluon compare $(or $(ARGS),--model cnn --batch-size 256 --epochs 15)
 
 # Two files at a time. A file stays whole, because its tests share jobs.
+PYTEST := $(IN_VENV) pytest --numprocesses 2 --dist loadfile
+
 test: setup
-	$(IN_VENV) pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not system" $(ARGS)
+
+test-system: setup
+	$(PYTEST) -m system $(ARGS)
 
 lint: .venv/.packages
 	.venv/bin/ruff check .

@@ -18,7 +18,7 @@ from hvdgluon.tools.measure.contenders import REFERENCE
 from hvdgluon.tools.measure.script.protocol import Orders, Reporter
 from hvdgluon.tools.measure.script.stopwatch import Stopwatch
 
-HOOKED = (gluon.Block, gluon.Trainer, hg.Trainer, mx.nd.NDArray, mx.nd, autograd)
+HOOKED = (gluon.Block, gluon.Trainer, hg.Trainer, mx.nd.NDArray, autograd)
 BATCH, STEPS = 32, 10
 
 

@@ -14,12 +14,13 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import scripts
 from conformance.world import World
 from needs import missing, need_lab
 
 from hvdgluon.launch.lab import Lab
 
-pytestmark = pytest.mark.timeout(180)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
 
 TESTS = Path(__file__).parent
 RUN = [sys.executable, "-m", "hvdgluon", "run"]
@@ -265,3 +266,19 @@ def test_a_host_that_cannot_take_part_is_named_with_the_cure(site, tmp_path, lin
     assert all(word in result.stderr for word in words), result.stderr
     assert "Traceback" not in result.stderr
     assert "Restart" not in result.stderr
+
+
+def test_a_script_is_checked_and_compared_on_the_hosts(site, tmp_path):
+    note_host = "import os; open(f'ran-{size}-{rank}', 'w').write(os.readlink('/proc/self/ns/net'))"
+    scripts.write(tmp_path, "horovod", before=note_host)
+    hosts = tmp_path / "hosts"
+    hosts.write_text(f"{FIRST}:2222 slots=1\n{SECOND}:2222 slots=1\n")
+    compare = [sys.executable, "-m", "hvdgluon", "compare"]
+    done = site.run("--steps=8", "python", "train.py", program=compare, hosts=hosts, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "results" / "results.json").read_text())
+    names = ["reference", "stock-horovod", "hvdgluon-horovod", "hvdgluon-kvstore"]
+    assert [(run["name"], run["error"]) for run in results["runs"]] == [(n, None) for n in names]
+    assert (results["check"]["step_scale"], len(results["hosts"])) == (1, 2)
+    assert (tmp_path / "ran-2-0").read_text() != (tmp_path / "ran-2-1").read_text()
+    assert "On your hosts" in done.stdout

@@ -120,6 +120,7 @@ def test_the_kernel_counts_each_runs_bytes(comparison):
     assert runs["hvdgluon-shared"]["bytes_sent"] < size / 20
 
 
+@pytest.mark.system
 def test_the_other_modes_learn_behind_links_and_beside_a_straggler(tmp_path):
     needs.need_lab()
     modes = "server-update,fp16,async,EASGD,redis"

@@ -141,9 +141,14 @@ def reference(case, size):
         return PARITY[case][0](world), world.initial
 
 
+def with_marks(setting_name, *others):
+    marks = [pytest.mark.system] * bool(SETTINGS[setting_name].lab_hosts)
+    return pytest.param(setting_name, *others, marks=marks)
+
+
 @pytest.mark.parametrize(
     ("setting", "case"),
-    [(name, case) for name, setting in SETTINGS.items() for case in cases_of(setting)],
+    [with_marks(name, case) for name, setting in SETTINGS.items() for case in cases_of(setting)],
 )
 def test_conformance(setting, case):
     first, *others = outcomes_of(setting, case)
@@ -159,6 +164,6 @@ def test_conformance(setting, case):
     assert moved > 50 * tolerance
 
 
-@pytest.mark.parametrize("setting", SETTINGS)
+@pytest.mark.parametrize("setting", [with_marks(name) for name in SETTINGS])
 def test_the_setting_takes_the_path_that_it_stands_for(setting):
     assert {stats["path"] for stats in outcomes_of(setting, "stats")} == {SETTINGS[setting].path}

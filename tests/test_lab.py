@@ -19,7 +19,7 @@ from hvdgluon.launch import JobSpec, ProcessFailedError, run_job
 from hvdgluon.launch.lab import Lab, check_available
 from hvdgluon.launch.lab.namespace import find_tool
 
-pytestmark = pytest.mark.timeout(180)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
 TIMEOUT = 150
 RUN = [sys.executable, "-m", "hvdgluon", "run", "-n", "2", "--bandwidth"]
 

@@ -29,7 +29,11 @@ def run(command, script, folder):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_works(command, tmp_path):
     output = run(command, SCRIPT, tmp_path)
-    if "train.py" in command:
+    if command.startswith("hvdgluon check"):
+        assert "The update has the right size" in output
+    elif command.startswith("hvdgluon compare"):
+        assert "Fastest: hvdgluon-" in output
+    elif "train.py" in command:
         assert output.count("loss 0.0000") == (2 if "-n 2" in command else 1)
     else:
         assert "Servers needed: 40" in output

@@ -171,6 +171,7 @@ def in_chromium(results, folder, width=1100):
     return json.loads(unescape(re.search(r"<pre>(.*)</pre><script>", done.stdout, re.DOTALL)[1]))
 
 
+@pytest.mark.system
 def test_a_full_report_opens_with_the_verdict_and_draws_every_figure(tmp_path):
     results = read_results(SAMPLES / "results-1-sweep.json")
     page = in_chromium(results, tmp_path)
@@ -192,6 +193,7 @@ def test_a_full_report_opens_with_the_verdict_and_draws_every_figure(tmp_path):
     assert (page["rows"], page["loaded"], page["overflow"]) == (1 + len(results.runs), [], 0)
 
 
+@pytest.mark.system
 def test_users_text_stays_text_on_a_narrow_page(tmp_path):
     results = read_results(SAMPLES / "results-1.json")
     results.training = replace(results.training, model=MARKUP)

@@ -10,7 +10,6 @@ from typing import Any
 
 import mxnet as mx
 from mxnet import gluon
-from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
 from hvdgluon.tools.measure.laps import BLOCKS, Recorder
@@ -23,7 +22,8 @@ class Stopwatch(Watcher):
     """Waiting for data is the time from the end of a step to the next forward pass.
 
     A stock trainer only queues its work. It is waited for at the ends of a few blocks of steps,
-    since a wait in each step would take away its overlap with loading.
+    since a wait in each step would take away its overlap with loading. Only the gap after such
+    a wait is free of the step's own work, so it limits the gaps that follow.
     """
 
     def __init__(self, *args: Any) -> None:
@@ -33,6 +33,8 @@ class Stopwatch(Watcher):
         self._lap_began = self._compute_began = time.perf_counter()
         self._idle_since: float | None = None
         self._only_queues = False
+        self._engine_is_idle = False
+        self._clean_gap = 0.0
         self._inferences, self._usual_inferences = 0, float("inf")
         self._interrupted = False
         lengths = (len(range(block, orders.steps, BLOCKS)) for block in range(BLOCKS))
@@ -41,8 +43,6 @@ class Stopwatch(Watcher):
             self._block_ends.add(max(self._block_ends) + length)
         is_last = 0 < int(os.environ["HVDGLUON_RANK"]) == contender.workers - 1
         self._slowdown = orders.straggler if is_last else 1
-        for owner, name in ((NDArray, "asnumpy"), (NDArray, "wait_to_read"), (mx.nd, "waitall")):
-            around(owner, name, self._wait_for_engine)
         if not contender.stock and not orders.keeps_trainer and contender.mode != "sync":
             around(hg.Trainer, "__init__", self._build_in_mode)
             if not contender.is_synchronous:
@@ -51,8 +51,11 @@ class Stopwatch(Watcher):
     def on_record(self) -> None:
         if self._idle_since is not None:
             self._compute_began = time.perf_counter()
-            self._recorder.add_data(self._compute_began - self._idle_since)
-            self._idle_since = None
+            gap = self._compute_began - self._idle_since
+            if self._engine_is_idle or not self._only_queues:
+                self._clean_gap = gap
+            self._recorder.add_data(min(gap, self._clean_gap))
+            self._idle_since, self._engine_is_idle = None, False
 
     def on_inference(self) -> None:
         self.on_record()
@@ -72,6 +75,7 @@ class Stopwatch(Watcher):
         warm_up = self.orders.warm_up
         if self.updates in self._block_ends or self._interrupted:
             mx.nd.waitall()
+            self._engine_is_idle = True
         if self.updates > warm_up:
             seconds = time.perf_counter() - self._lap_began
             self._recorder.end_lap(seconds, samples, self._interrupted)
@@ -101,15 +105,6 @@ class Stopwatch(Watcher):
         self._interrupted, began = True, time.perf_counter()
         mx.nd.waitall()
         self._recorder.prolong_last_lap(time.perf_counter() - began)
-
-    def _wait_for_engine(self, wait: Callable[..., Any], *args: Any) -> Any:
-        """After a step that only queues its work, reading the loss is not waiting for data."""
-        if self._idle_since is None or not self._only_queues:
-            return wait(*args)
-        began = time.perf_counter()
-        result = wait(*args)
-        self._idle_since += time.perf_counter() - began
-        return result
 
     def _build_in_mode(self, build: Any, trainer: Any, *args: Any, **options: Any) -> None:
         kind, changes = our_trainer(self.orders.contender)
