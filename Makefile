@@ -1,7 +1,7 @@
 # A version or a path, for a new .venv: make setup PYTHON=3.12
 PYTHON ?= >=3.10,<3.13
 
-UV := python3 hvdgluon/install/bootstrap_uv.py
+UV := python3 hvdgluon/tools/install/bootstrap_uv.py
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 
 # GluonCV asks for opencv-python, which needs libGL. The headless build is the same `cv2` without.
@@ -47,6 +47,6 @@ constraints:
 		--config-settings-package hvdgluon:editable_mode=compat --editable '.[dev]' opencv-python-headless
 	@touch $@
 
-.venv/.ready: .venv/.packages hvdgluon/install/numpy_aliases.py
+.venv/.ready: .venv/.packages hvdgluon/tools/install/numpy_aliases.py
 	.venv/bin/hvdgluon setup
 	@touch $@

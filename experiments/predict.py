@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 
 import hvdgluon as hg
-from hvdgluon.checkpoints import files
-from hvdgluon.checkpoints.folder import Folder
 from hvdgluon.data.datasets import load_data
-from hvdgluon.data.datasets.user_code import names_a_function
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.models import build_model
 
 
 def predict(args: argparse.Namespace) -> None:
-    saved = read_extra(args.checkpoint)
+    extra = hg.load_extra(args.checkpoint)
+    saved = extra if isinstance(extra, dict) else {}
     model, source = (getattr(args, name) or saved_name(saved, name) for name in ("model", "data"))
     np.random.seed(saved.get("seed", 0))  # data that is drawn at random must be the training run's
     data = load_data(source)
@@ -36,18 +34,11 @@ def predict(args: argparse.Namespace) -> None:
     print(f"held-out accuracy: {np.mean([answer == label for answer, label in answers]):.4f}")
 
 
-def read_extra(folder: str) -> dict[str, Any]:
-    """`load_checkpoint` returns it too, but needs the net that it describes."""
-    label, found = Folder(folder).read()
-    _, state = files.unpack(label, files.verify(label, found))
-    return state["extra"] if isinstance(state["extra"], dict) else {}
-
-
 def saved_name(saved: dict[str, Any], option: str) -> str:
     name = saved.get(option)
     if not isinstance(name, str):
         sys.exit(f"error: The checkpoint does not name its {option}. Pass --{option}.")
-    if names_a_function(name):
+    if ":" in name and name.rpartition(":")[2].isidentifier():  # module:function
         sys.exit(
             f"error: The checkpoint's {option} is the code {name!r}, and a file may not choose "
             f"code to run. If you trust it, pass it as --{option}."

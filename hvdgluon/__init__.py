@@ -1,6 +1,6 @@
 """Data-parallel training for MXNet Gluon, on Horovod or the kvstore.
 
-The names in `__all__` are the whole public API. Every submodule is private.
+The names in `__all__` are public, and the few submodules that docs/api.md lists.
 """
 
 import os
@@ -8,21 +8,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from hvdgluon.asynchronous.elastic import ElasticTrainer
-    from hvdgluon.asynchronous.trainer import AsyncTrainer
-    from hvdgluon.checkpoints.api import load_checkpoint, save_checkpoint
+    from hvdgluon.checkpoints.api import load_checkpoint, load_extra, save_checkpoint
+    from hvdgluon.comm.job import Job, init
     from hvdgluon.data.loader import DataLoader
     from hvdgluon.data.metrics import reduce_metric
     from hvdgluon.data.sampler import SplitSampler
-    from hvdgluon.job import Job, init
     from hvdgluon.launch.spawn import spawn
-    from hvdgluon.state.broadcast import (
+    from hvdgluon.trainers.asynchronous.elastic import ElasticTrainer
+    from hvdgluon.trainers.asynchronous.trainer import AsyncTrainer
+    from hvdgluon.trainers.broadcast import (
         average_batch_norm,
         broadcast_optimizer_state,
         broadcast_parameters,
     )
-    from hvdgluon.trainers.conventions import HorovodTrainer, KVStoreTrainer
-    from hvdgluon.trainers.trainer import Trainer
+    from hvdgluon.trainers.synchronous.conventions import HorovodTrainer, KVStoreTrainer
+    from hvdgluon.trainers.synchronous.trainer import Trainer
 
 __all__ = [
     "AsyncTrainer",
@@ -38,6 +38,7 @@ __all__ = [
     "broadcast_parameters",
     "init",
     "load_checkpoint",
+    "load_extra",
     "reduce_metric",
     "save_checkpoint",
     "spawn",
@@ -45,19 +46,20 @@ __all__ = [
 
 # Loaded on first use: importing MXNet takes over a second, and the launcher does not need it.
 _HOMES = {
-    "AsyncTrainer": "asynchronous.trainer",
+    "AsyncTrainer": "trainers.asynchronous.trainer",
     "DataLoader": "data.loader",
-    "ElasticTrainer": "asynchronous.elastic",
-    "HorovodTrainer": "trainers.conventions",
-    "Job": "job",
-    "KVStoreTrainer": "trainers.conventions",
+    "ElasticTrainer": "trainers.asynchronous.elastic",
+    "HorovodTrainer": "trainers.synchronous.conventions",
+    "Job": "comm.job",
+    "KVStoreTrainer": "trainers.synchronous.conventions",
     "SplitSampler": "data.sampler",
-    "Trainer": "trainers.trainer",
-    "average_batch_norm": "state.broadcast",
-    "broadcast_optimizer_state": "state.broadcast",
-    "broadcast_parameters": "state.broadcast",
-    "init": "job",
+    "Trainer": "trainers.synchronous.trainer",
+    "average_batch_norm": "trainers.broadcast",
+    "broadcast_optimizer_state": "trainers.broadcast",
+    "broadcast_parameters": "trainers.broadcast",
+    "init": "comm.job",
     "load_checkpoint": "checkpoints.api",
+    "load_extra": "checkpoints.api",
     "reduce_metric": "data.metrics",
     "save_checkpoint": "checkpoints.api",
     "spawn": "launch.spawn",
@@ -65,7 +67,7 @@ _HOMES = {
 
 if os.environ.keys() & {"DMLC_ROLE", "HOROVOD_RANK", "OMPI_COMM_WORLD_SIZE"}:
     # Before init(): `sys.exit(main())` looks up sys.exit before main() runs.
-    import_module("hvdgluon.group.exits").note_exit_status()
+    import_module("hvdgluon.launch.exits").note_exit_status()
 
 
 def __getattr__(name: str) -> Any:

@@ -16,14 +16,14 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from hvdgluon.comm.headers import by_rank
+from hvdgluon.comm.job import array_like, current_group, current_job
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.group.roll_call import by_rank
-from hvdgluon.internals.parameters import around_deferred_init
-from hvdgluon.job import array_like, current_group, current_job
-from hvdgluon.state.broadcast import copy_parameters
-from hvdgluon.state.initial_weights import copy_from_root
-from hvdgluon.trainers.conventions import HorovodTrainer, check_whole_job
-from hvdgluon.trainers.stock_habits import StockHabits
+from hvdgluon.storage.codec import read
+from hvdgluon.tensors.parameters import AroundDeferredInit
+from hvdgluon.trainers.broadcast import copy_parameters
+from hvdgluon.trainers.replicas import copy_from_root
+from hvdgluon.trainers.synchronous.conventions import HorovodTrainer, StockHabits, check_whole_job
 from kvstore import commands
 
 __all__ = [
@@ -234,7 +234,7 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:
     """Give every rank the root's weights: those with deferred shapes, once they are initialised."""
     for parameter in copy_parameters(params, root_rank, copy_from_root):
-        around_deferred_init(parameter, partial(_then_broadcast, parameter, root_rank))
+        AroundDeferredInit(parameter, partial(_then_broadcast, parameter, root_rank))
 
 
 class DistributedTrainer(StockHabits, HorovodTrainer):
@@ -325,7 +325,7 @@ def _values(tensor: Any, call: str, process_set: Any) -> np.ndarray:
             f"{call}() takes an NDArray, not a {type(tensor).__name__}. Wrap it in mx.nd.array(), "
             "or use allgather_object()."
         )
-    return tensor.asnumpy()
+    return read(tensor)
 
 
 def _overwrite(tensor: NDArray, values: NDArray) -> NDArray:

@@ -14,7 +14,8 @@ import numpy as np
 
 from kvstore import commands, mailbox, native
 from kvstore.heap import keep_freed_memory
-from kvstore.placement import MAX_CHUNK, Chunk, Keys, chunk_size, equal_chunks
+from kvstore.key_pool import Form, KeyPool
+from kvstore.placement import MAX_CHUNK, Chunk, chunk_size, equal_chunks
 from kvstore.server import Service
 
 _IN_FLIGHT = 3  # for each server: more would only queue, and let one worker run ahead
@@ -32,14 +33,15 @@ class ChunkedArray:
     def __init__(self, client: "Client", values: np.ndarray, chunks: Sequence[Chunk]) -> None:
         self.values = values
         self.chunks = list(chunks)
-        self.keys = [client.keys.take(chunk.server) for chunk in chunks]
+        forms = [Form(c.server, c.stop - c.start, values.dtype.name) for c in chunks]
+        self.keys, new = client.keys.lease(self, forms)
         self._store = client.store
         # Slices of one NDArray take turns in MXNet's engine, which bounds the chunks in flight.
         servers = len({chunk.server for chunk in chunks})
         lanes = [native.as_ndarray(values) for _ in range(min(len(chunks), _IN_FLIGHT * servers))]
         self._parts = [lanes[i % len(lanes)][c.start : c.stop] for i, c in enumerate(chunks)]
-        if self.keys:
-            self._store.init(self.keys, self._parts)
+        if new:
+            self._store.init([self.keys[i] for i in new], [self._parts[i] for i in new])
 
     def push(self) -> None:
         self._store.push(self.keys, self._parts)
@@ -67,7 +69,7 @@ class Client:
         self.rank: int = self.store.rank
         self.workers: int = self.store.num_workers
         self.servers = int(os.environ["DMLC_NUM_SERVER"])
-        self.keys = Keys(self.servers)
+        self.keys = KeyPool(self.servers)
         self._secret = commands.job_secret()
         self._requests = 0
         self._commanding = threading.RLock()
@@ -82,11 +84,17 @@ class Client:
         return self._secret is not None
 
     def array(self, values: np.ndarray, chunks: Sequence[Chunk] | None = None) -> ChunkedArray:
-        """Put `values` on the servers: by default in equal chunks, spread evenly."""
+        """Give `values` keys, by default in equal chunks. A reused key holds an old value."""
         return ChunkedArray(self, values, self.spread(len(values)) if chunks is None else chunks)
 
     def spread(self, length: int) -> list[Chunk]:
         return equal_chunks(length, range(self.servers), self.chunk_size)
+
+    def recycle(self, keys: list[int]) -> None:
+        """Free keys that no worker uses any more. All call it, and meet before the next `array`."""
+        self.keys.recycle(keys)
+        if self.has_own_servers and self.rank == 0:
+            self._command("release", keys)
 
     def barrier(self) -> None:
         native.barrier(self.store)

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvstore import native
 from kvstore.client import Client
+from kvstore.key_pool import Form
 
 
 class OptionalArray:
@@ -16,10 +17,13 @@ class OptionalArray:
         chunks = client.spread(len(values))
         self._store = client.store
         self._takes_part = takes_part
-        self._keys = [client.keys.take(chunk.server) for chunk in chunks]
+        forms = [Form(c.server, c.stop - c.start, f"sparse {values.dtype}") for c in chunks]
+        self._keys, new = client.keys.lease(self, forms)
         self._rows = [native.as_ndarray(values[c.start : c.stop].reshape(1, -1)) for c in chunks]
         self._only_row = mx.nd.zeros(1, ctx=mx.cpu(), dtype="int64")
-        self._store.init(self._keys, [self._filled(row) for row in self._rows])
+        if new:
+            rows = [self._filled(self._rows[i]) for i in new]
+            self._store.init([self._keys[i] for i in new], rows)
         self._messages = [
             mx.nd.sparse.zeros("row_sparse", row.shape, mx.cpu(), row.dtype) for row in self._rows
         ]

@@ -120,6 +120,11 @@ class Server:
 
         self._answer(worker, install)
 
+    def _release(self, worker: int, keys: list[int]) -> None:
+        """The keys sum again, and the services that they belonged to are dropped."""
+        ended = [self._routes.pop(key) for key in keys if key in self._routes]
+        self._services = {n: s for n, s in self._services.items() if s not in ended}
+
     def _ask(self, worker: int, service: int, method: str, arguments: tuple) -> None:
         self._answer(worker, lambda: getattr(self._services[service], method)(*arguments))
 

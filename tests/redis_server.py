@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import redis
 from needs import missing
 
-from hvdgluon.asynchronous import serving
 from hvdgluon.launch.own_redis import own_redis
+from hvdgluon.tools import serve as serving
 from kvstore.redis.connection import Connection
 from kvstore.redis.queue import Queue
 

@@ -2,26 +2,21 @@
 
 import os
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 from mxnet.gluon import Block
 
-from hvdgluon.asynchronous.base import IndependentTrainer, SharedProgress
 from hvdgluon.checkpoints import background as writer
-from hvdgluon.checkpoints import files, generators, independent, nets
+from hvdgluon.checkpoints import files, generators, nets
 from hvdgluon.checkpoints.folder import Folder
+from hvdgluon.comm.group import Group
+from hvdgluon.comm.job import current_group, current_job
 from hvdgluon.errors import UsageError
-from hvdgluon.group.group import Group
-from hvdgluon.job import current_group, current_job
-from hvdgluon.state import archive
-from hvdgluon.state.statistics import average_statistics
-from hvdgluon.trainers.progress import Progress
-from hvdgluon.trainers.trainer import progress_of
+from hvdgluon.storage import archive
+from hvdgluon.trainers.base import state_of_trainer
+from hvdgluon.trainers.statistics import average_statistics
 
 if TYPE_CHECKING:
     from hvdgluon.checkpoints.in_redis import RedisCheckpoints
@@ -55,13 +50,26 @@ def save_checkpoint(
     _check_arguments(target, net, loader)
     if not isinstance(keep, Integral) or keep < 1:
         raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
-    store = open_target(target)
+    progress = None if trainer is None else state_of_trainer(trainer)
+    group = progress.save_group if progress else current_group()
+    if progress:
+        nets.check_holds(net, progress.optimizer.parameters)
+    average_statistics(group, list(net.collect_params().values()), call)
+    positions = group.allgather(None if loader is None else loader.state_dict(), call)
+    state: dict[str, Any] = {
+        "ranks": group.size,
+        "loader": positions[:1] if positions.count(positions[0]) == group.size else positions,
+        "generators": group.allgather(generators.capture(), call),
+        **(progress.state_dict() if progress else {"optimizer": None, "trainer": None}),
+        "extra": extra,
+    }
 
-    def save(capture: Callable[[], tuple[bytes, dict[str, Any]]]) -> None:
+    def save() -> None:
+        store = open_target(target)
         writer.finish()
         nets.check_initialized(net)
-        weights, state = capture()
-        flattened = archive.flatten(state | {"extra": extra})
+        weights = files.weights_of(net, state.pop("weights", {}))
+        flattened = archive.flatten(state)
 
         def write() -> None:
             store.write(files.pack(weights, flattened), keep)
@@ -71,28 +79,7 @@ def save_checkpoint(
         else:
             write()
 
-    progress = _progress_of(trainer)
-    if progress:
-        nets.check_holds(net, progress.optimizer.parameters)
-    position = None if loader is None else loader.state_dict()
-    if isinstance(progress, SharedProgress):
-        save(partial(independent.capture, net, progress, position))
-        return
-    group = current_group()
-    average_statistics(group, list(net.collect_params().values()), call)
-    loaders = group.allgather(position, call)
-    state = {
-        "ranks": group.size,
-        "loader": loaders[:1] if loaders.count(loaders[0]) == group.size else loaders,
-        "generators": group.allgather(generators.capture(), call),
-        "trainer": progress and progress.capture(call),
-    }
-
-    def capture() -> tuple[bytes, dict[str, Any]]:
-        optimizer = progress.optimizer.capture() if progress else None
-        return files.weights_of(net), state | {"optimizer": optimizer}
-
-    group.on_root(partial(save, capture), call)
+    group.on_root(save, call)
 
 
 def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any = None) -> Any:
@@ -104,42 +91,46 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     """
     call = "load_checkpoint"
     _check_arguments(target, net, loader)
-    progress, store = _progress_of(trainer), open_target(target)
-    group = progress.group if isinstance(progress, SharedProgress) else current_group()
+    progress = None if trainer is None else state_of_trainer(trainer)
+    group = progress.load_group if progress else current_group()
+    weights, state = _unpack(*group.on_root(lambda: _read(target), call))
+    problem = None
+    try:
+        nets.check_weights(net, weights)
+        if progress:
+            progress.check_state_dict(state)
+        if loader is not None:
+            position = _own_position(state["loader"], current_group())
+            _check_position(loader, position)
+    except UsageError as error:
+        problem = str(error)
+    for found in filter(None, group.allgather(problem, call)):
+        raise UsageError(found)
 
-    def read() -> tuple[str, dict[str, bytes]]:
-        writer.finish()
-        label, found = store.read()
-        return label, files.verify(label, found)
-
-    weights, state = _unpack(*(group.on_root(read, call) if group else read()))
-    restores: list[Callable[[], None]] = []
-    with ExitStack() as undo:
-        problem = None
-        try:
-            restores.append(nets.prepare(net, weights, current_job().ctx))
-            if progress:
-                restores.append(progress.optimizer.prepare(_saved(state["optimizer"], "trainer")))
-            if isinstance(progress, SharedProgress):
-                restores.append(independent.prepare(progress, state["trainer"]))
-            elif progress:
-                restores.append(progress.prepare(state["trainer"]))
-            if loader is not None:
-                undo.callback(loader.load_state_dict, loader.state_dict())
-                loader.load_state_dict(_own_position(state["loader"], current_group()))
-        except UsageError as error:
-            problem = str(error)
-        for found in filter(None, group.allgather(problem, call) if group else [problem]):
-            raise UsageError(found)
-        undo.pop_all()
-    for restore in restores:
-        restore()
+    if loader is not None:
+        loader.load_state_dict(position)
+    nets.load_weights(net, weights, current_job().ctx)
     # Loading weights alone is no resume.
-    if group and state["generators"] and (progress or loader is not None):
+    if state["generators"] and (progress or loader is not None) and group is current_group():
         generators.restore(state["generators"], group.rank)
-    if isinstance(progress, Progress):
-        progress.dropout.reseed()
+    if progress:
+        progress.load_state_dict(state)
     return state["extra"]
+
+
+def load_extra(target: Target) -> Any:
+    """The `extra` of the newest checkpoint, for a program that needs it to build the net.
+
+    It needs no job, and raises as `load_checkpoint` does.
+    """
+    _check_target(target)
+    return _unpack(*_read(target))[1]["extra"]
+
+
+def _read(target: Target) -> tuple[str, dict[str, bytes]]:
+    writer.finish()
+    label, found = open_target(target).read()
+    return label, files.verify(label, found)
 
 
 def _unpack(label: str, found: dict[str, bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -153,12 +144,6 @@ def _unpack(label: str, found: dict[str, bytes]) -> tuple[dict[str, Any], dict[s
         return files.unpack(label, found)
 
 
-def _progress_of(trainer: Any) -> Progress | SharedProgress | None:
-    if isinstance(trainer, IndependentTrainer):
-        return SharedProgress(trainer)
-    return None if trainer is None else progress_of(trainer)
-
-
 def open_target(target: Target) -> "Folder | RedisCheckpoints":
     if "://" not in str(target):
         return Folder(target)
@@ -167,11 +152,15 @@ def open_target(target: Target) -> "Folder | RedisCheckpoints":
     return RedisCheckpoints(str(target))
 
 
-def _check_arguments(target: Any, net: Any, loader: Any) -> None:
+def _check_target(target: Any) -> None:
     if not isinstance(target, str | os.PathLike) or not os.fspath(target):
         raise UsageError("The checkpoint's target must be the path of a folder, or a Redis URL.")
     if isinstance(target, os.PathLike) and re.match(r"rediss?:/", str(target)):
         raise UsageError("A Path breaks a Redis URL. Pass the URL as a string.")
+
+
+def _check_arguments(target: Any, net: Any, loader: Any) -> None:
+    _check_target(target)
     nets.check_net(net)
     if loader is not None and not hasattr(loader, "load_state_dict"):
         raise UsageError(
@@ -180,10 +169,16 @@ def _check_arguments(target: Any, net: Any, loader: Any) -> None:
         )
 
 
-def _saved(part: Any, name: str) -> Any:
-    if part is None:
-        raise UsageError(f"The checkpoint was saved without a {name}. Load it without one.")
-    return part
+def _check_position(loader: Any, position: Any) -> None:
+    """A user's own loader can only be asked by loading, so its position is put back."""
+    if hasattr(loader, "check_state_dict"):
+        loader.check_state_dict(position)
+        return
+    before = loader.state_dict()
+    try:
+        loader.load_state_dict(position)
+    finally:
+        loader.load_state_dict(before)
 
 
 def _own_position(positions: list[Any], group: Group) -> Any:
@@ -192,4 +187,6 @@ def _own_position(positions: list[Any], group: Group) -> Any:
             f"Each of the {len(positions)} ranks that saved had data of its own, so {group.size} "
             "cannot take over their positions. Resume at that size, or leave the loader out."
         )
-    return _saved(positions[group.rank % len(positions)], "loader")
+    if (position := positions[group.rank % len(positions)]) is None:
+        raise UsageError("The checkpoint was saved without a loader. Load it without one.")
+    return position

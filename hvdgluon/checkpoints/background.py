@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from hvdgluon.group.exits import exit_now
+from hvdgluon.launch.exits import exit_now
 
 # The interpreter waits for this thread before it runs any exit handler.
 _writer = ThreadPoolExecutor(1, thread_name_prefix="hvdgluon-checkpoint")

@@ -9,18 +9,24 @@ from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block
+from mxnet.gluon import Block, Parameter
 
 from hvdgluon.checkpoints.folder import MANIFEST, STATE, WEIGHTS
 from hvdgluon.errors import UsageError
-from hvdgluon.state import archive
+from hvdgluon.storage import archive
+from hvdgluon.tensors.parameters import by_place, read_weight
 
 FORMAT = 1
 _KIND = "checkpoint"
 
 
-def weights_of(net: Block) -> bytes:
-    return _written_by(net.save_parameters)
+def weights_of(net: Block, shared: Mapping[Parameter, np.ndarray]) -> bytes:
+    """The `shared` values take the place of the net's own."""
+    mx.nd.waitall()
+    if not shared:
+        return _written_by(net.save_parameters)
+    places = by_place(net).items()
+    return weights_from({name: shared[p] if p in shared else read_weight(p) for name, p in places})
 
 
 def weights_from(arrays: Mapping[str, np.ndarray]) -> bytes:
@@ -58,7 +64,7 @@ def verify(label: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
         checksums = {name: manifest["sha256"][name] for name in (WEIGHTS, STATE)}
     except UsageError:
         raise
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, RecursionError, TypeError, ValueError):
         raise _damaged(label, f"{MANIFEST} is missing or unreadable") from None
     for name, checksum in checksums.items():
         if name not in files:

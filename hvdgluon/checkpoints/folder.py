@@ -3,17 +3,17 @@
 import fcntl
 import os
 import re
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from hvdgluon.errors import UsageError
+from hvdgluon.storage import atomic
 
 MANIFEST, WEIGHTS, STATE = "manifest.json", "weights.params", "state.npz"
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
-_UNFINISHED = ".unfinished-"
 _LATEST = "latest"
+_LONGEST_MANIFEST = 1 << 16
 
 
 class Folder:
@@ -39,6 +39,10 @@ class Folder:
 
     def read(self) -> tuple[str, dict[str, bytes]]:
         """The newest checkpoint's name and files. The folder may also be one checkpoint itself."""
+        # A copy may have turned the link into a folder or a file, or left it out.
+        parent = Folder(self._path.parent)
+        if self._path.name == _LATEST and not self._numbered() and parent._numbered():
+            return parent.read()
         if self._path.is_file():
             raise UsageError(f"{self._path} is a file. Pass the folder given to save_checkpoint.")
         with self._locked(fcntl.LOCK_SH):
@@ -48,7 +52,10 @@ class Folder:
                 chosen = numbered[-1][1]
             else:
                 raise FileNotFoundError(f"There is no checkpoint in {self._path} yet.")
-            return str(chosen), {f.name: f.read_bytes() for f in chosen.iterdir() if f.is_file()}
+            names = [name for name in (MANIFEST, WEIGHTS, STATE) if (chosen / name).is_file()]
+            if MANIFEST not in names or (chosen / MANIFEST).stat().st_size > _LONGEST_MANIFEST:
+                return str(chosen), {}
+            return str(chosen), {name: (chosen / name).read_bytes() for name in names}
 
     @contextmanager
     def _locked(self, kind: int) -> Iterator[None]:
@@ -62,49 +69,40 @@ class Folder:
             yield
 
     def _retire_older(self, newest: Path, keep: int) -> None:
-        with suppress(OSError):  # a convenience, which not every file system allows
-            link = self._path / f"{_UNFINISHED}link"
+        """The new checkpoint is whole by now, so nothing here may fail the save."""
+        latest = self._path / _LATEST
+        if not latest.is_symlink() and _is_ours(latest):
+            self._discard(latest)
+        with suppress(OSError), atomic.replacing(latest) as link:  # not every file system has links
             link.symlink_to(newest.name)
-            link.replace(self._path / _LATEST)
         for _, old in self._numbered()[:-keep]:
-            # Renamed first, so that being killed here leaves no half of a checkpoint.
-            old.rename(self._path / f"{_UNFINISHED}{old.name}")
+            self._discard(old)
+
+    def _discard(self, folder: Path) -> None:
+        """Renamed first, so that a kill during its removal leaves no half of a checkpoint."""
+        with suppress(OSError):
+            folder.rename(atomic.unfinished_name(self._path))
 
     def _write(self, files: Mapping[str, bytes]) -> Path:
-        number = max((number for number, _ in self._numbered()), default=0) + 1
-        unfinished = self._path / f"{_UNFINISHED}{number}"
-        unfinished.mkdir()
-        for name, content in files.items():
-            with open(unfinished / name, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-        _sync(unfinished)
-        finished = unfinished.rename(self._path / f"checkpoint-{number:06d}")
-        _sync(self._path)
+        taken = filter(None, map(_NUMBERED.fullmatch, os.listdir(self._path)))
+        number = max((int(match[1]) for match in taken), default=0) + 1
+        finished = self._path / f"checkpoint-{number:06d}"
+        with atomic.replacing(finished) as folder:
+            folder.mkdir()
+            for name, content in files.items():
+                (folder / name).write_bytes(content)
         return finished
 
     def _numbered(self) -> list[tuple[int, Path]]:
         entries = self._path.iterdir() if self._path.is_dir() else ()
-        matches = ((_NUMBERED.fullmatch(entry.name), entry) for entry in entries if _is_ours(entry))
-        return sorted((int(match[1]), entry) for match, entry in matches if match)
+        matches = ((_NUMBERED.fullmatch(entry.name), entry) for entry in entries)
+        return sorted((int(match[1]), path) for match, path in matches if match and _is_ours(path))
 
     def _remove_unfinished(self) -> None:
-        for entry in self._path.glob(f"{_UNFINISHED}*"):
-            if entry.is_symlink():
-                entry.unlink()
-            else:
-                shutil.rmtree(entry, ignore_errors=True)
+        for entry in self._path.glob(f"{atomic.UNFINISHED}*"):
+            atomic.remove(entry)
 
 
 def _is_ours(folder: Path) -> bool:
     """Other tools number their checkpoints too. One of ours may have lost a file."""
     return (folder / WEIGHTS).exists() or (folder / STATE).exists()
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

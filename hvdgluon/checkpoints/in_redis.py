@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from hvdgluon.asynchronous.redis_hub import connect
+from hvdgluon.trainers.asynchronous.in_redis import connect
 from kvstore.redis import bundles
 
 _ADD = (
@@ -13,12 +13,10 @@ if redis.call('EXISTS', key) == 1 then return 1 end
 if not is_whole(upload, ARGV[1]) then return 0 end
 place(upload, key)
 redis.call('LPUSH', list, key)
-while redis.call('LLEN', list) > tonumber(ARGV[2]) do
-  redis.call('UNLINK', redis.call('RPOP', list))
-end
 return 1
 """
 )
+_RETIRE = "redis.call('LREM', KEYS[1], 0, KEYS[2]) redis.call('UNLINK', KEYS[2])"
 
 
 class RedisCheckpoints:
@@ -30,8 +28,11 @@ class RedisCheckpoints:
         connection = self._connection
         upload = bundles.upload(connection, None, files)
         key = connection.key("checkpoint", upload.key.rpartition(":")[2])
-        if not connection.script(_ADD, [upload.key, self._list, key], upload.fields, int(keep)):
+        if not connection.script(_ADD, [upload.key, self._list, key], upload.fields):
             raise connection.lost("part of an upload")
+        # A script may touch only the keys that it is given, so the old ones are looked up first.
+        for old in connection.attempt(lambda: connection.client.lrange(self._list, int(keep), -1)):
+            connection.script(_RETIRE, [self._list, old])
 
     def read(self) -> tuple[str, dict[str, bytes]]:
         connection, missing = self._connection, None

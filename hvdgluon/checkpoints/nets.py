@@ -1,15 +1,14 @@
 """Putting a checkpoint's weights into a net, after checking that all of them fit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, Parameter
 
 from hvdgluon.errors import UsageError
-from hvdgluon.internals import parameters as internals
-from hvdgluon.state.optimizer import shapes_fit
-from hvdgluon.state.weights import set_weight
+from hvdgluon.tensors import parameters as internals
+from kvstore.matching import shapes_fit
 
 
 def check_net(net: object) -> None:
@@ -39,12 +38,8 @@ def check_initialized(net: Block) -> None:
             )
 
 
-def prepare(
-    net: Block, weights: Mapping[str, mx.nd.NDArray], ctx: mx.Context
-) -> Callable[[], None]:
-    parameters = internals.by_place(net)
-    if weights.keys() == net.collect_params().keys():  # a Redis primary that knew no places
-        parameters = dict(net.collect_params().items())
+def check_weights(net: Block, weights: Mapping[str, mx.nd.NDArray]) -> None:
+    parameters = _by_saved_name(net, weights)
     for name in sorted(parameters.keys() ^ weights.keys()):
         raise _other_model(f"only the {'net' if name in parameters else 'checkpoint'} has {name}")
     for name, parameter in parameters.items():
@@ -55,14 +50,19 @@ def prepare(
                 f"and {dtype} {parameter.shape} here"
             )
 
-    def restore() -> None:
-        for name, parameter in parameters.items():
-            if not internals.is_initialized(parameter) and not internals.is_deferred(parameter):
-                parameter.shape = weights[name].shape
-                parameter.initialize(mx.init.Zero(), ctx)
-            set_weight(parameter, weights[name].asnumpy())
 
-    return restore
+def load_weights(net: Block, weights: Mapping[str, mx.nd.NDArray], ctx: mx.Context) -> None:
+    for name, parameter in _by_saved_name(net, weights).items():
+        if not internals.is_initialized(parameter) and not internals.is_deferred(parameter):
+            parameter.shape = weights[name].shape
+            parameter.initialize(mx.init.Zero(), ctx)
+        internals.set_weight(parameter, weights[name].asnumpy())
+
+
+def _by_saved_name(net: Block, weights: Mapping[str, mx.nd.NDArray]) -> dict[str, Parameter]:
+    if weights.keys() == net.collect_params().keys():  # a Redis primary that knew no places
+        return dict(net.collect_params().items())
+    return internals.by_place(net)
 
 
 def _other_model(difference: str) -> UsageError:

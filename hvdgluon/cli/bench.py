@@ -8,7 +8,7 @@ import typer
 
 from hvdgluon.cli.compare import BANDWIDTH_HELP, lab_bandwidth
 from hvdgluon.errors import UsageError, require_at_least
-from hvdgluon.lists import parse_counts, split_names
+from hvdgluon.tools.lists import parse_counts, split_names
 from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 
 

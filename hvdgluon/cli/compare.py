@@ -11,7 +11,7 @@ import typer
 
 from hvdgluon.cli import hosts as on
 from hvdgluon.errors import UsageError
-from hvdgluon.lists import parse_counts, split_names
+from hvdgluon.tools.lists import parse_counts, split_names
 
 BANDWIDTH_HELP = "Give each process a host of its own behind a link of this rate, such as 100Mbit."
 _MODEL_DEFAULTS: dict[str, Any] = {

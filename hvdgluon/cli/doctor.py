@@ -9,7 +9,7 @@ _DETAIL_COLUMN = 22
 
 def doctor() -> None:
     """Report versions and build features, and run a two-rank job on each engine."""
-    from hvdgluon.doctor.checks import examine
+    from hvdgluon.tools.doctor.checks import examine
 
     failed = []
     for finding in examine():

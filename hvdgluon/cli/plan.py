@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from hvdgluon.errors import UsageError
-from hvdgluon.lists import parse_counts
+from hvdgluon.tools.lists import parse_counts
 from hvdgluon.units import parse_bandwidth, parse_count, parse_price, parse_rate, parse_seconds
 
 Value = TypeVar("Value")
@@ -44,11 +44,11 @@ def plan(
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
 ) -> None:
     """Predict step time, bottleneck and cost for allreduce and for parameter servers."""
-    from hvdgluon.planner import measured
-    from hvdgluon.planner.model import Problem
-    from hvdgluon.planner.plan import make_plan
-    from hvdgluon.planner.prices import Prices
-    from hvdgluon.planner.text import print_plan
+    from hvdgluon.tools.planner import measured
+    from hvdgluon.tools.planner.model import Problem
+    from hvdgluon.tools.planner.plan import make_plan
+    from hvdgluon.tools.planner.prices import Prices
+    from hvdgluon.tools.planner.text import print_plan
 
     if [params, model or None, results].count(None) != 2:
         raise UsageError("Give one of --params 250M, --model NAME and --from results.json.")
@@ -92,7 +92,7 @@ def plan(
     )
     made = make_plan(problem, worker_count, server_count, prices, found.notes)
     if plot:
-        from hvdgluon.planner.plot import save_plot  # matplotlib is slow to import
+        from hvdgluon.tools.planner.plot import save_plot  # matplotlib is slow to import
 
         save_plot(made, plot)
     if json:

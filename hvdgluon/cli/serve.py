@@ -53,7 +53,7 @@ def serve(
         heartbeat = Heartbeat(queue.lead)
         try:
             _import(modules or [])
-            from hvdgluon.asynchronous import serving
+            from hvdgluon.tools import serve as serving
 
             serving.serve(queue, average, checkpoint, checkpoint_every, _stop_on_signal(), _say)
         finally:

@@ -16,7 +16,7 @@ def setup(
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-    from hvdgluon.install.environment import set_up
+    from hvdgluon.tools.install.environment import set_up
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
     columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn())

@@ -1,6 +1,9 @@
-"""Lets a loader tell a peek at one batch from a loop that trained on it and then stopped."""
+"""What loaders and trainers, which are never handed to each other, know of each other."""
+
+import zlib
 
 _steps = 0
+_sampler_checksum = 0
 
 
 def note_training_step() -> None:
@@ -9,4 +12,15 @@ def note_training_step() -> None:
 
 
 def training_steps() -> int:
+    """A loader tells from it whether a batch has been trained on."""
     return _steps
+
+
+def note_sampler_order(order: bytes) -> None:
+    global _sampler_checksum
+    _sampler_checksum = zlib.crc32(order)
+
+
+def sampler_checksum() -> int:
+    """Of the latest order that a sampler with state gave. A trainer compares it between ranks."""
+    return _sampler_checksum

@@ -10,14 +10,14 @@ import mxnet as mx
 from mxnet.gluon.data import BatchSampler
 from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
 
+from hvdgluon.comm.job import current_job
 from hvdgluon.data.activity import training_steps
 from hvdgluon.data.batching import derive_seed, rank_batches, whole_number
 from hvdgluon.data.order import GlobalOrder
 from hvdgluon.data.prefetch import Prefetcher
 from hvdgluon.data.workers import NoWorkers, ProcessWorkers, Task, ThreadWorkers, Workers
 from hvdgluon.errors import UsageError
-from hvdgluon.internals.loader import batch_sampler_arguments
-from hvdgluon.job import current_job
+from hvdgluon.tensors.loader import batch_sampler_arguments
 
 _STATE_FORMAT = 1
 _LONGEST_WAIT = 2e6  # Seconds. More overflows the milliseconds of poll(2).
@@ -25,8 +25,33 @@ _LONGEST_WAIT = 2e6  # Seconds. More overflows the milliseconds of poll(2).
 
 @dataclass(eq=False)
 class _Loop:
+    """How far one loop has come."""
+
     position: int
+    steps_on_each_batch: bool
+    """Whether a step followed each earlier batch. At the first batch: each one of the last loop."""
     batches: int = 0
+    previous_position: int = 0
+    steps_at_yield: int = 0
+    latest_was_trained: bool | None = None
+    """Set when the loop ends."""
+
+    def note_batch(self, position: int) -> None:
+        if self.batches:
+            so_far = self.steps_on_each_batch or self.batches == 1
+            self.steps_on_each_batch = so_far and self.has_trained_on_latest()
+        self.previous_position, self.position = self.position, position
+        self.batches += 1
+        self.steps_at_yield = training_steps()
+
+    def has_trained_on_latest(self) -> bool:
+        if self.latest_was_trained is None:
+            return training_steps() > self.steps_at_yield
+        return self.latest_was_trained
+
+    def has_unused_batch(self) -> bool:
+        """As after a `break` or an error before the step, or in the first loader of a `zip`."""
+        return self.steps_on_each_batch and not self.has_trained_on_latest()
 
 
 class DataLoader:
@@ -88,7 +113,7 @@ class DataLoader:
         if batch_sampler is None or global_batch_size is not None:
             global_batch_size = _global_batch(batch_size, global_batch_size, self._size)
         self._order = GlobalOrder(
-            len(dataset), global_batch_size, last_batch or "keep", shuffle, sampler, self._seed
+            dataset, global_batch_size, last_batch or "keep", shuffle, sampler, self._seed
         )
         if self._size > 1:
             self._order.require_same_on_all_ranks()
@@ -102,12 +127,14 @@ class DataLoader:
         self._workers = _start_workers(dataset, batchify_fn, num_workers, thread_pool, timeout)
         self._auto_reload = auto_reload
         self._preloaded: Prefetcher | None = None
+        self._steps_on_each_batch = False
+        self._counted = (-1, 0), 0
         self._move_to(epoch=0, start=0)
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next loop runs. It advances when a loop exhausts the loader."""
-        return self._epoch
+        """The epoch that the next loop runs. It advances when a loop ends after its last batch."""
+        return self._epoch + self._left_at_end
 
     def set_epoch(self, epoch: int) -> None:
         """Go to the start of `epoch`. Naming the current epoch keeps a restored position."""
@@ -118,43 +145,57 @@ class DataLoader:
 
     def __len__(self) -> int:
         """The number of batches that the next loop yields on this rank."""
-        return len(self._batches())
+        place = (self._epoch + 1, 0) if self._left_at_end else (self._epoch, self._start)
+        if place != self._counted[0]:
+            count, start = self._order.skip_full_batches(*place)
+            self._counted = place, count + len(self._batches(place[0], start))
+        return self._counted[1]
 
     def __iter__(self) -> Iterator[Any]:
         if self._left_at_end:  # zip() takes its second loader's last batch, and never asks again
             self._move_to(self._epoch + 1, start=0)
-        loops, loop = self._loops, _Loop(self._start)
-        length, steps_before = len(self), training_steps()
+        loops, loop = self._loops, _Loop(self._start, self._steps_on_each_batch)
+        length = len(self)
+        if self._size > 1:
+            self._order.note_order(self._epoch)
         batches, self._preloaded = self._preloaded or self._start_loading(), None
         try:
             for batch, position in batches:
-                loop.position = position
-                loop.batches += 1
+                loop.note_batch(position)
                 # A first batch may prove to be a peek, so what came before it is kept until then.
                 loops[:] = [*loops, loop] if loop.batches == 1 else [loop]
                 yield batch if self._pinned is None else _copy_to(batch, self._pinned)
         finally:
             batches.close()
-            if loop.batches == 1 and loop in loops and training_steps() == steps_before:
+            loop.latest_was_trained = trained = loop.has_trained_on_latest()
+            is_peek = loop.batches == 0 or (loop.batches == 1 and not trained)
+            if not is_peek:
+                self._steps_on_each_batch = loop.steps_on_each_batch or loop.batches == 1
+            elif loop in loops:
                 loops.remove(loop)
-            self._left_at_end = 1 < loop.batches == length and loops is self._loops
+            self._left_at_end = not is_peek and loop.batches == length and loops is self._loops
         if loops is self._loops:  # Otherwise the loop's body has moved the loader elsewhere.
             self._move_to(self._epoch + 1, start=0)
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how many samples of its global order the latest loop has yielded.
-
-        A loop that was dropped after one batch, with no step taken, was a peek and does not count.
-        """
-        return {
-            "format": _STATE_FORMAT,
-            "epoch": self._epoch,
-            "position": self._loops[-1].position if self._loops else self._start,
-            **self._order.identity(),
-        }
+        """The epoch, and how many samples of its global order the latest loop has used."""
+        epoch, position = self._epoch, self._start
+        if self._loops and self._loops[-1].has_unused_batch():
+            position = self._loops[-1].previous_position
+        elif self._left_at_end:
+            epoch, position = epoch + 1, 0
+        elif self._loops:
+            position = self._loops[-1].position
+        identity = self._order.identity()
+        return {"format": _STATE_FORMAT, "epoch": epoch, "position": position, **identity}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from `state`, which a job of any size may have saved."""
+        self.check_state_dict(state)
+        self._move_to(int(state["epoch"]), int(state["position"]))
+
+    def check_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raise `UsageError` unless `load_state_dict` would succeed."""
         expected = self.state_dict()
         if not isinstance(state, Mapping) or state.get("format") != _STATE_FORMAT:
             raise UsageError(
@@ -177,7 +218,6 @@ class DataLoader:
                 f"The saved position ({position}) is past the end of epoch {epoch} ({length} "
                 "samples). Build the loader as before, or leave its state out and call set_epoch()."
             )
-        self._move_to(epoch, position)
 
     def _move_to(self, epoch: int, start: int) -> None:
         self._left_at_end = False
@@ -188,15 +228,15 @@ class DataLoader:
             self._preloaded.close()
         self._preloaded = self._start_loading() if self._auto_reload else None
 
-    def _batches(self) -> list[tuple[slice, int]]:
-        ends = self._order.batch_ends(self._epoch, self._start)
-        return rank_batches(self._start, ends, self._rank, self._size)
+    def _batches(self, epoch: int, start: int) -> list[tuple[slice, int]]:
+        return rank_batches(start, self._order.batch_ends(epoch, start), self._rank, self._size)
 
     def _start_loading(self) -> Prefetcher:
         indices = self._order.indices(self._epoch)
         # A seed for each batch, so that augmentation does not depend on which worker loads it.
         seed_at = partial(derive_seed, self._seed, self._epoch, self._job_rank)
-        tasks = ((Task(indices[run].tolist(), seed_at(end)), end) for run, end in self._batches())
+        batches = self._batches(self._epoch, self._start)
+        tasks = ((Task(indices[run].tolist(), seed_at(end)), end) for run, end in batches)
         return Prefetcher(self._workers, tasks, self._prefetch)
 
 

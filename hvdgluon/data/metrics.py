@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import mxnet as mx
 import numpy as np
 
+from hvdgluon.comm.job import current_group
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.internals.metrics import State, rule_for
-from hvdgluon.job import current_group
+from hvdgluon.tensors.metrics import State, rule_for
 
 Metric = TypeVar("Metric")
 Merge = Callable[[Any, Any], Any]

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hvdgluon.data.activity import note_sampler_order
 from hvdgluon.data.batching import derive_seed, regular_ends, shuffled
 from hvdgluon.data.sampler import SplitSampler
+from hvdgluon.data.sampler_state import SamplerState
 from hvdgluon.errors import UsageError
+
+_COMPARED = 256
 
 
 class _Draw(NamedTuple):
@@ -23,14 +27,14 @@ class GlobalOrder:
 
     def __init__(
         self,
-        length: int,
+        dataset: Any,
         global_batch: int | None,
         last_batch: str,
         shuffle: bool,
         sampler: Any,
         seed: int,
     ) -> None:
-        self._length = length
+        self._dataset, self._length = dataset, len(dataset)
         self._global_batch = global_batch
         self._last_batch = last_batch
         self._shuffle = shuffle
@@ -40,6 +44,10 @@ class GlobalOrder:
         self._sampler_lengths: dict[int, int] = {}
         if sampler is not None:
             _require_length(sampler)
+        self._as_built = SamplerState(sampler, dataset)
+        self._keeps_state: bool | None = None
+        """Whether reading the sampler changes it. None until it has been read."""
+        self._next_epoch = 0
 
     def identity(self) -> dict[str, Any]:
         """What two loaders must share for a position in one to mean the same in the other."""
@@ -69,8 +77,16 @@ class GlobalOrder:
         """Where each global batch after position `start` ends."""
         if self._global_batch is None:
             return [end for end in self._draw(epoch).batch_ends if end > start]
-        length = self._rolled_into(epoch) + self._drawn_length(epoch)
-        return regular_ends(start, length, self._global_batch, self._last_batch == "keep")
+        return regular_ends(
+            start, self._total(epoch), self._global_batch, self._last_batch == "keep"
+        )
+
+    def skip_full_batches(self, epoch: int, start: int) -> tuple[int, int]:
+        """How many full batches after `start` a short tail cannot affect, and where they end."""
+        if self._global_batch is None:
+            return 0, start
+        count = max(0, (self._total(epoch) - start) // self._global_batch - 1)
+        return count, start + count * self._global_batch
 
     def require_same_on_all_ranks(self) -> None:
         """Refuse a sampler that would make ranks skip or repeat samples without a sign."""
@@ -84,7 +100,9 @@ class GlobalOrder:
                 f"{kind.__name__} already gives one rank's share, which DataLoader would split "
                 "again. Use shuffle=True in its place, or pass shard=False."
             )
-        first, second = self._draw(0), self._draw_from_sampler(0)
+        first = self._draw(0)
+        self._rewind()
+        second = self._draw_from_sampler(0)
         if first.batch_ends != second.batch_ends or list(first.indices) != list(second.indices):
             raise UsageError(
                 f"{kind.__name__} gave two different orders for the same seed and epoch, so the "
@@ -92,6 +110,14 @@ class GlobalOrder:
                 "DataLoader seeds, or give it a set_epoch(epoch) method that fixes its order. If "
                 "it yields only this rank's samples, pass shard=False."
             )
+
+    def note_order(self, epoch: int) -> None:
+        """A sampler's own generator may differ between the ranks, which only a trainer can see."""
+        if self._keeps_state:
+            note_sampler_order(repr(self._draw(epoch).indices[:_COMPARED].tolist()).encode())
+
+    def _total(self, epoch: int) -> int:
+        return self._rolled_into(epoch) + self._drawn_length(epoch)
 
     def _rolled_into(self, epoch: int) -> int:
         if self._last_batch != "rollover" or self._global_batch is None:
@@ -113,22 +139,34 @@ class GlobalOrder:
                 return _Draw(shuffled(self._length, self._seed, epoch), [])
             return _Draw(np.arange(self._length), [])
         # Kept, so that len() and a peek do not run a sampler that has a state of its own again.
-        if epoch not in self._recent_draws:
-            near = {e: draw for e, draw in self._recent_draws.items() if abs(e - epoch) == 1}
-            self._recent_draws = {**near, epoch: self._draw_from_sampler(epoch)}
-            self._sampler_lengths[epoch] = len(self._recent_draws[epoch].indices)
+        if self._keeps_state and epoch not in self._recent_draws and epoch < self._next_epoch:
+            self._rewind()
+        while epoch not in self._recent_draws:
+            # A sampler with state reaches an epoch only through all the earlier ones.
+            drawn = epoch if self._keeps_state is False else min(epoch, self._next_epoch)
+            near = {e: draw for e, draw in self._recent_draws.items() if abs(e - drawn) == 1}
+            self._recent_draws = {**near, drawn: self._draw_from_sampler(drawn)}
+            self._sampler_lengths[drawn] = len(self._recent_draws[drawn].indices)
         return self._recent_draws[epoch]
 
+    def _rewind(self) -> None:
+        if self._keeps_state:
+            self._as_built.restore()
+        self._next_epoch = 0
+
     def _draw_from_sampler(self, epoch: int) -> _Draw:
-        # Objects, because a data set may be indexed by any key.
+        sampler = self._sampler
         with _seeded_generators(derive_seed(self._seed, epoch)):
-            if hasattr(self._sampler, "set_epoch"):
-                self._sampler.set_epoch(epoch)
-            if self._global_batch is not None:
-                return _Draw(np.fromiter(self._sampler, dtype=object), [])
-            batches = [list(batch) for batch in self._sampler]
-        ends = list(accumulate(len(batch) for batch in batches if batch))
-        return _Draw(np.fromiter(chain.from_iterable(batches), dtype=object), ends)
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+            before = None if self._keeps_state else SamplerState(sampler, self._dataset)
+            batches = [sampler] if self._global_batch else [list(batch) for batch in sampler]
+            # Objects, because a data set may be indexed by any key.
+            indices = np.fromiter(chain.from_iterable(batches), dtype=object)
+        self._keeps_state = not (before and before.equals(SamplerState(sampler, self._dataset)))
+        self._next_epoch = epoch + 1
+        lengths = () if self._global_batch else filter(None, map(len, batches))
+        return _Draw(indices, list(accumulate(lengths)))
 
 
 def _require_length(sampler: Any) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from mxnet.gluon.data import Sampler
 
+from hvdgluon.comm.job import current_job
 from hvdgluon.data.batching import share, shuffled, whole_number
 from hvdgluon.errors import UsageError
-from hvdgluon.job import current_job
 
 
 class SplitSampler(Sampler):

@@ -35,7 +35,7 @@ class DropIn:
 
     def before_local_update(self) -> None:
         """A script that has joined a job may well have a trainer for one rank alone."""
-        from hvdgluon.job import has_joined
+        from hvdgluon.comm.job import has_joined
 
         if not has_joined():
             raise UsageError(

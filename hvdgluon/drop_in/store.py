@@ -6,8 +6,8 @@ from typing import Any
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
+from hvdgluon.comm.job import init
 from hvdgluon.errors import UsageError
-from hvdgluon.job import init
 from kvstore.native import local_store_handle
 
 

@@ -3,11 +3,10 @@
 from typing import Any
 
 from hvdgluon import horovod
-from hvdgluon.asynchronous.trainer import AsyncTrainer
 from hvdgluon.drop_in.store import Store
 from hvdgluon.errors import UsageError
-from hvdgluon.trainers.conventions import KVStoreTrainer
-from hvdgluon.trainers.stock_habits import StockHabits
+from hvdgluon.trainers.asynchronous.trainer import AsyncTrainer
+from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer, StockHabits
 
 
 class _EndsOnSigterm:

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hvdgluon.errors import JobError
+from hvdgluon.launch.exits import LOST_A_PEER
 from hvdgluon.launch.placement import Slot
 
 HOST_LOST = 256  # in place of a status, which no process can exit with
 
 _LINES_SHOWN = 25
-# What Horovod, Gloo and shared memory say in a rank whose peer has gone. ps-lite just waits.
+# A stock Horovod script has no status for a lost peer, only these words. ps-lite just waits.
 _LOST_PEER = re.compile(
     r"Horovod has been shut down"
-    r"|JobError: (Lost rank|The connection to another rank broke)"
     r"|gloo.*(Connection (closed|reset|refused)|Broken pipe|Socket (unexpectedly )?closed)"
 )
 # What a rank says, just before it exits, of another that kept it waiting.
@@ -53,7 +53,8 @@ class Exit:
 
     @property
     def lost_a_peer(self) -> bool:
-        return self.status != 0 and any(map(_LOST_PEER.search, self.last_lines))
+        in_stock_words = self.status != 0 and any(map(_LOST_PEER.search, self.last_lines))
+        return self.status == LOST_A_PEER or in_stock_words
 
 
 class ProcessFailedError(JobError):

@@ -5,9 +5,10 @@ import pickle
 import sys
 import traceback
 from pathlib import Path
-from typing import NoReturn
 
 import cloudpickle
+
+from hvdgluon.launch.exits import exit_now
 
 
 def call_file(folder: Path) -> Path:
@@ -31,16 +32,9 @@ def main() -> None:
         result_file(folder, rank).write_bytes(data)
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
-            _exit_now(request.code or 0)
+            exit_now(request.code or 0)
         print(request.code, file=sys.stderr)
-        _exit_now(1)
+        exit_now(1)
     except BaseException:
         traceback.print_exc()
-        _exit_now(1)
-
-
-def _exit_now(status: int) -> NoReturn:
-    """A normal exit would wait at ps-lite's final barrier, for peers that wait for this rank."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+        exit_now(1)

@@ -14,7 +14,8 @@ from hvdgluon.units import format_bandwidth
 Backend = Literal["horovod", "kvstore", "local"]
 
 GRACE_VARIABLE = "HVDGLUON_GRACE_SECONDS"
-_DEFAULT_GRACE_SECONDS = 30.0
+DEFAULT_GRACE_SECONDS = 30.0
+MOST_PROCESSES = 4096
 
 # Bits a second. On slower links the engines time out while they connect.
 _SLOWEST_LINK, _FASTEST_LINK = 1e5, 1e12
@@ -58,7 +59,7 @@ class JobSpec:
 
     def __post_init__(self) -> None:
         _check_command(self.command)
-        _check_count("workers", self.workers)
+        check_processes("workers", self.workers)
         if self.backend not in get_args(Backend):
             choices = ", ".join(get_args(Backend))
             raise UsageError(f"There is no backend {self.backend!r}. Choose one of: {choices}.")
@@ -68,7 +69,7 @@ class JobSpec:
                 "Use the horovod or kvstore backend."
             )
         if self.backend == "kvstore":
-            _check_count("servers", self.server_count)
+            check_processes("servers", self.server_count)
         elif self.servers or self.stock_servers or self.server_env:
             raise UsageError(
                 f"The {self.backend} backend has no servers. "
@@ -97,7 +98,7 @@ class JobSpec:
         if self.grace_seconds is not None:
             return self.grace_seconds
         env = {**os.environ, **self.env, **self.worker_env}
-        return env.get(GRACE_VARIABLE) or _DEFAULT_GRACE_SECONDS
+        return env.get(GRACE_VARIABLE) or DEFAULT_GRACE_SECONDS
 
     @property
     def in_lab(self) -> bool:
@@ -117,6 +118,12 @@ def _check_command(command: Sequence[str]) -> None:
         )
     if not command:
         raise UsageError("There is no command to run. Give one, such as: python train.py")
+
+
+def check_processes(name: str, count: int) -> None:
+    _check_count(name, count)
+    if count > MOST_PROCESSES:
+        raise UsageError(f"A job can have {MOST_PROCESSES:,} {name} at most, not {count:,}.")
 
 
 def _check_count(name: str, count: int, least: int = 1) -> None:

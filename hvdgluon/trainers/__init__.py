@@ -1,1 +1,1 @@
-"""The trainers, over one shared step."""
+"""The trainers. `base` has what all share."""

@@ -1,5 +1,6 @@
 """One named part of a Redis: its keys, its retries and its errors. No message shows a password."""
 
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ _DEFAULT_NAME = "default"
 _RETRY_SECONDS = 10.0
 _FIRST_CONTACT_SECONDS = 1.0
 _SOCKET_SECONDS = 30.0
+# As scripts, transactions and blocked reads report that their server has become a replica.
+_FAILOVER = re.compile("READONLY|read only replica|MASTER is down|UNBLOCKED")
 
 
 class StoreError(OSError):
@@ -67,29 +70,35 @@ class Connection:
     def key(self, *parts: object) -> str:
         return ":".join([self._prefix, *map(str, parts)])
 
-    def script(self, source: str, keys: Sequence[str], *arguments: Any) -> Any:
+    def script(self, source: str, keys: Sequence[str | bytes], *arguments: Any) -> Any:
         """Run a Lua script that is safe to repeat."""
         return self.attempt(lambda: self.client.eval(source, len(keys), *keys, *arguments))
 
     def attempt(self, operation: Callable[[], T]) -> T:
-        """Run an operation that is safe to repeat, again if the connection drops."""
+        """Run an operation that is safe to repeat, again after a lost connection or a failover."""
         deadline = None
         while True:
             try:
                 result = operation()
             except redis.AuthenticationError:
                 raise StoreError(f"{self.label} refused the password. Check the URL.") from None
-            except (redis.ConnectionError, redis.TimeoutError) as error:
+            except redis.RedisError as error:
+                if _FAILOVER.search(str(error)[-300:]) or isinstance(error, redis.ReadOnlyError):
+                    # A new connection may reach the new primary.
+                    self.client.connection_pool.disconnect(inuse_connections=False)
+                    problem = f"{self.label} is a read-only replica. Give the URL of the primary."
+                elif isinstance(error, redis.ConnectionError | redis.TimeoutError):
+                    problem = (
+                        f"Cannot reach {self.label}: {error} Check that Redis runs there, and "
+                        "whether it needs rediss://."
+                    )
+                else:
+                    raise self._refusal(error) from None
                 patience = _RETRY_SECONDS if self._has_answered else _FIRST_CONTACT_SECONDS
                 deadline = deadline or time.monotonic() + patience
                 if time.monotonic() > deadline:
-                    raise StoreError(
-                        f"Cannot reach {self.label}: {error} Check that Redis runs there, and "
-                        "whether it needs rediss://."
-                    ) from None
+                    raise StoreError(problem) from None
                 time.sleep(0.1)
-            except redis.RedisError as error:
-                raise self._refusal(error) from None
             else:
                 self._has_answered = True
                 return result

@@ -7,6 +7,7 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Parameter, ParameterDict
 
+from kvstore.matching import match_by_name, shapes_fit
 from kvstore.native import as_ndarray
 from kvstore.redis import bundles, tensors
 from kvstore.redis.connection import Connection
@@ -47,6 +48,7 @@ class RedisStore:
     def publish(self, params: Any) -> int:
         """Replace the stored weights. Returns the new version, counted from 1."""
         connection = self._connection
+        mx.nd.waitall()  # a running oneDNN operator may be rearranging a weight in place
         upload = tensors.upload(connection, {name: _values(item) for name, item in _named(params)})
         keys = [upload.key, *map(connection.key, ("weights", "version", "model"))]
         version = connection.script(_PUBLISH, [*keys, f"{upload.key}:receipt"], upload.fields)
@@ -119,18 +121,13 @@ def _assign(item: Any, values: np.ndarray) -> None:
 
 
 def _match(pairs: list[tuple[str, Any]], arrays: dict[str, np.ndarray]) -> list[tuple[Any, Any]]:
-    """By name if the names agree, else in order: Gluon numbers layers as it creates them."""
     if len(pairs) != len(arrays):
         raise _other_model(f"it has {len(arrays)} tensors, not {len(pairs)}")
-    by_name = arrays.keys() == dict(pairs).keys()
-    stored = [arrays[name] for name, _ in pairs] if by_name else list(arrays.values())
+    offered = list(arrays.values())
+    stored = [offered[i] for i in match_by_name([name for name, _ in pairs], list(arrays))]
     for (name, item), values in zip(pairs, stored, strict=True):
-        shape = values.shape if item.shape is None else item.shape
-        deferred = isinstance(item, Parameter)
-        fits = len(shape) == values.ndim and all(
-            own == theirs or (deferred and own <= 0)
-            for own, theirs in zip(shape, values.shape, strict=True)
-        )
+        shape, may_be_deferred = item.shape, isinstance(item, Parameter)
+        fits = shapes_fit(shape, values.shape) if may_be_deferred else shape == values.shape
         if not fits or np.dtype(item.dtype) != values.dtype:
             raise _other_model(
                 f"{name} is {values.dtype} {values.shape} there "

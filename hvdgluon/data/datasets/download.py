@@ -10,8 +10,9 @@ import urllib.request
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdgluon.cache import cache_dir
 from hvdgluon.errors import HvdgluonError
+from hvdgluon.storage.atomic import replacing
+from hvdgluon.storage.cache import cache_dir
 
 MIRROR_VARIABLE = "HVDGLUON_DATA_MIRROR"
 _SILENCE_SECONDS = 20
@@ -39,22 +40,21 @@ def fetch(dataset: str, name: str, md5: str, sites: Sequence[str]) -> Path:
 
 
 def _download(urls: Sequence[str], path: Path, md5: str) -> None:
-    partial = path.with_name(f"{path.name}.part")
     failures = []
     for url in urls:
         try:
-            with urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response:
+            with (
+                urllib.request.urlopen(url, timeout=_SILENCE_SECONDS) as response,
+                replacing(path) as temporary,
+            ):
                 print(f"Downloading {url}", file=sys.stderr, flush=True)
-                with partial.open("wb") as file:
+                with temporary.open("wb") as file:
                     shutil.copyfileobj(response, file)
-            if _is_whole(partial, md5):
-                partial.replace(path)
-                return
-            failures.append(f"{url}: wrong checksum")
+                if not _is_whole(temporary, md5):
+                    raise ValueError("wrong checksum")
+            return
         except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"{url}: {getattr(error, 'reason', error)}")
-        finally:
-            partial.unlink(missing_ok=True)
     raise HvdgluonError(
         f"Cannot download {path.name} ({'; '.join(failures)}). Copy the file into {path.parent}, "
         f"set {MIRROR_VARIABLE} to a mirror, or use --data digits, which needs no network."

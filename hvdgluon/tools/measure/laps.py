@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hvdgluon.stats import Stats
 from hvdgluon.tools.measure.traffic import read_traffic
+from hvdgluon.trainers.stats import Stats
 
 BLOCKS = 7
 """A run's speed is the median over this many equal blocks of its steps."""

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from hvdgluon.launch.own_redis import beside, own_redis
+from hvdgluon.storage.atomic import replacing
 from hvdgluon.tools.measure.contenders import REDIS_URL_VARIABLE
 from kvstore.__main__ import main as serve_kvstore
 
@@ -20,9 +21,8 @@ def main() -> None:
         own_redis("--protected-mode", "no", address=address) as url,
         beside([sys.executable, "-m", "hvdgluon", "serve", url], outside_job),
     ):
-        path = Path(os.environ[REDIS_URL_VARIABLE])
-        path.with_suffix(".partial").write_text(url)
-        path.with_suffix(".partial").replace(path)
+        with replacing(Path(os.environ[REDIS_URL_VARIABLE])) as temporary:
+            temporary.write_text(url)
         serve_kvstore()
 
 

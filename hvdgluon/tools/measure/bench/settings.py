@@ -5,7 +5,8 @@ import re
 from dataclasses import dataclass
 
 from hvdgluon.errors import UsageError, require_at_least
-from hvdgluon.lists import split_names
+from hvdgluon.launch.spec import check_processes
+from hvdgluon.tools.lists import split_names
 
 # Small rates: the weights must stay in a normal range for any number of steps.
 OPTIMIZERS = {
@@ -31,6 +32,7 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_at_least("--workers", self.workers, 1)
+        check_processes("workers", self.workers)
         require_at_least("--rounds", self.rounds, 0)
         require_at_least("--warm-up", self.warm_up, 1)
         if self.steps is not None:

@@ -11,8 +11,8 @@ from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
-from hvdgluon.internals.arrays import arrays_in
-from hvdgluon.internals.watching import hybridized_operators, untransformed_dataset
+from hvdgluon.tensors.arrays import arrays_in
+from hvdgluon.tensors.watching import hybridized_operators, untransformed_dataset
 from hvdgluon.tools.measure.check.trainer_log import digest
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.tools.measure.script.watcher import around

@@ -10,7 +10,7 @@ from typing import Any
 from mxnet import gluon
 from mxnet.ndarray import NDArray
 
-from hvdgluon.internals.watching import loss_weight
+from hvdgluon.tensors.watching import loss_weight
 
 _SAME_TOTAL = {
     *("sum", "_np_sum", "negative", "_npi_negative", "_copy", "make_loss", "Cast", "amp_cast"),

@@ -11,8 +11,8 @@ from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
-from hvdgluon.internals.arrays import arrays_in
-from hvdgluon.internals.watching import listen_to_operators, parameters_of
+from hvdgluon.tensors.arrays import arrays_in
+from hvdgluon.tensors.watching import listen_to_operators, parameters_of
 from hvdgluon.tools.measure.check.inputs import InputLog
 from hvdgluon.tools.measure.check.loss_terms import LossTracer
 from hvdgluon.tools.measure.check.trainer_log import Pass, TrainerLog, weight_digests

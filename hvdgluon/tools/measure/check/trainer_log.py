@@ -14,15 +14,15 @@ from mxnet import gluon
 from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
-from hvdgluon.internals import watching
-from hvdgluon.internals.optimizers import is_distributed
-from hvdgluon.internals.parameters import is_initialized, storage_types
-from hvdgluon.state.statistics import is_statistic
+from hvdgluon.optim.settings import current_rate, hyperparameters
+from hvdgluon.tensors import watching
+from hvdgluon.tensors.optimizers import is_distributed
+from hvdgluon.tensors.parameters import is_initialized, storage_types
 from hvdgluon.tools.measure.check.loss_terms import Terms
 from hvdgluon.tools.measure.script import sources
-from hvdgluon.trainers.options import check_weight
-from hvdgluon.trainers.stock_habits import StockHabits
-from hvdgluon.updates.settings import current_rate, hyperparameters
+from hvdgluon.trainers.base import check_sample_count
+from hvdgluon.trainers.statistics import is_statistic
+from hvdgluon.trainers.synchronous.conventions import StockHabits
 
 _HOROVOD_MODULES = ("horovod.mxnet", "hvdgluon.horovod")
 
@@ -94,7 +94,7 @@ class TrainerLog:
 
     def begin_step(self, count: Any, last_passes: list[Pass]) -> None:
         self._note_edit()
-        self._count += check_weight(count)
+        self._count += check_sample_count(count)
         self._passes = self._passes or last_passes  # a gradient may repeat the one before exactly
 
     def start(self) -> dict[str, Any]:

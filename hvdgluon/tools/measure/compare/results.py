@@ -2,13 +2,13 @@
 
 import json
 import math
-import os
 from dataclasses import asdict, dataclass, field, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from hvdgluon.errors import UsageError
+from hvdgluon.storage.atomic import replacing
 from hvdgluon.tools.measure.check.outcome import Outcome
 from hvdgluon.tools.measure.compare.settings import Script, Training
 from hvdgluon.tools.measure.contenders import Contender
@@ -95,17 +95,14 @@ def write_json(document: dict[str, Any], path: Path, *, option: str) -> None:
 
 
 def write_whole(text: str, path: Path, *, option: str) -> None:
-    """A reader sees the old file or the new one, never a part. `option` is what chose `path`."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    """`option` is what chose `path`."""
     try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path)
+        with replacing(path) as temporary:
+            temporary.write_text(text, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UsageError(
             f"Cannot write {path}: {error.strerror}. Choose another {option}."
         ) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def read_results(path: Path) -> Results:

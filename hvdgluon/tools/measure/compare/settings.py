@@ -8,6 +8,7 @@ from itertools import product
 
 from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.spec import check_processes
 from hvdgluon.tools.measure.contenders import COMPRESSIONS, CONTENDERS, INDEPENDENT_MODES, Contender
 from hvdgluon.tools.measure.script.protocol import MOST_STEPS
 from hvdgluon.units import format_bandwidth
@@ -131,6 +132,8 @@ def plan_runs(
 ) -> list[Contender]:
     """The runs to set beside the reference. A name ends in the values that vary."""
     workers, servers = sorted(set(workers)), sorted(set(servers))
+    check_processes("workers", workers[-1])
+    check_processes("servers", servers[-1])
     bandwidths = list(dict.fromkeys(bandwidths))
     runs = []
     for bandwidth, count, mode in product(bandwidths, workers, modes):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hvdgluon.drop_in.replacements import DropIn
 from hvdgluon.drop_in.runner import Program, when_imported
-from hvdgluon.group.exits import exit_now
+from hvdgluon.launch.exits import exit_now
 from hvdgluon.tools.measure.script.protocol import Enough, Orders, Reporter
 
 if TYPE_CHECKING:

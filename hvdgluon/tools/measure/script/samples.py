@@ -4,7 +4,7 @@ from typing import Any
 
 from mxnet.ndarray import NDArray
 
-from hvdgluon.internals.arrays import arrays_in
+from hvdgluon.tensors.arrays import arrays_in
 
 
 class SampleCount:

@@ -12,16 +12,15 @@ from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
+from hvdgluon.comm.job import has_joined
 from hvdgluon.drop_in.replacements import DropIn
-from hvdgluon.group.exits import exit_now
-from hvdgluon.internals.parameters import is_initialized
-from hvdgluon.internals.watching import parameters_of
-from hvdgluon.job import has_joined
+from hvdgluon.launch.exits import exit_now
+from hvdgluon.tensors.parameters import is_initialized
+from hvdgluon.tensors.watching import parameters_of
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.tools.measure.script.protocol import About, Enough, Orders, Reporter
 from hvdgluon.tools.measure.script.samples import SampleCount
-
-OUR_TRAINERS = (hg.Trainer, hg.AsyncTrainer, hg.ElasticTrainer)
+from hvdgluon.trainers.base import BaseTrainer
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -59,7 +58,7 @@ class Watcher(ABC):
         around(NDArray, "backward", self._backward)
         around(mx.mod.Module, "update", self._refuse_module)
         around(gluon.Trainer, "update", self._step)
-        for kind in (gluon.Trainer, *OUR_TRAINERS):
+        for kind in (gluon.Trainer, BaseTrainer):
             around(kind, "step", self._step)
 
     @abstractmethod
@@ -88,7 +87,7 @@ class Watcher(ABC):
             self._end(None if self.updates else never, early=True)
 
     def describe(self) -> None:
-        ours = [trainer for trainer in self.trainers if isinstance(trainer, OUR_TRAINERS)]
+        ours = [trainer for trainer in self.trainers if isinstance(trainer, BaseTrainer)]
         written_for = self._drop_in.engine
         if any(not _is_stand_in(trainer) for trainer in ours) or (has_joined() and not written_for):
             written_for = "hvdgluon"
@@ -183,7 +182,7 @@ class Watcher(ABC):
 
 
 def is_accumulating(trainer: Any) -> bool:
-    return isinstance(trainer, hg.Trainer) and bool(trainer._window.batches)  # noqa: SLF001
+    return isinstance(trainer, hg.Trainer) and bool(trainer._accumulator.batches)  # noqa: SLF001
 
 
 def _is_stand_in(trainer: gluon.Trainer) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from hvdgluon import plotting
+from hvdgluon.tools import plotting
 from hvdgluon.tools.measure.compare.report import bars, curves
 from hvdgluon.tools.measure.compare.results import Results, write_whole
 from hvdgluon.tools.measure.compare.table import table_rows

@@ -1,1 +1,0 @@
-"""Training in which workers do not wait for each other."""

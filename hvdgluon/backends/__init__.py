@@ -1,1 +1,0 @@
-"""Transport: each engine fills the one contract in `base`."""

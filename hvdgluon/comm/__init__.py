@@ -1,0 +1,1 @@
+"""Communication between ranks: the engines, collective calls, shared memory and `Job`."""

@@ -1,0 +1,1 @@
+"""The engines. Each fills the one contract in `base`."""

@@ -1,0 +1,107 @@
+"""The header: a small message of fixed size, with which every collective call begins.
+
+Each rank learns which call all the others have entered, so a disagreement is an error and not a
+hang. A step's header also carries the sample count and the flags that the ranks decide from.
+"""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from enum import IntFlag, auto
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from hvdgluon.comm.backends.base import Backend
+
+_FORMAT = struct.Struct("<28sIIIdQ")
+HEADER_BYTES = _FORMAT.size
+
+
+class Flag(IntFlag):
+    NONE = 0
+    JOINED = auto()
+    """The rank has run out of data inside join(), and follows the others' trainer calls."""
+    FOLLOWABLE = auto()
+    """A trainer call that joined ranks can follow."""
+    SENT = auto()
+    """The gradients are on their way already."""
+    SUMMED = auto()
+    """The gradients are the global sum already, after allreduce_grads()."""
+    HAS_OLD_SUMS = auto()
+    """Some gradients still hold the result of an earlier allreduce_grads()."""
+    EMPTY = auto()
+    """There has been no batch since the last update."""
+    LAST_WINDOW = auto()
+    """flush() inside join(): this rank may have had fewer batches than the others."""
+    NEW_LAYOUT = auto()
+    """The parameters no longer fit the flat buffer, or have not been compared yet."""
+    IGNORE_STALE = auto()
+    NOT_FINITE = auto()
+    EDITED_WEIGHTS = auto()
+    """The weights differ from those that the servers hold."""
+    STOP = auto()
+    """The rank has been sent SIGTERM."""
+
+
+class Header(NamedTuple):
+    call: str
+    subject: int = 0
+    """Which trainer, or which root."""
+    flags: Flag = Flag.NONE
+    fingerprint: int = 0
+    """A checksum of the optimizer's settings."""
+    sample_count: float = 0.0
+    detail: int = 0
+    """A checksum that says which gradients are new, or the length of what follows."""
+
+    def pack(self) -> bytes:
+        return _FORMAT.pack(self.call.encode(), *self[1:])
+
+
+def unpack(rows: bytes) -> list[Header]:
+    return [
+        Header(call.rstrip(b"\0").decode(), subject, Flag(flags), *rest)
+        for call, subject, flags, *rest in _FORMAT.iter_unpack(rows)
+    ]
+
+
+class HeaderExchange(Protocol):
+    def exchange(self, header: Header) -> list[Header]:
+        """Every rank's header, in rank order."""
+
+
+class EngineExchange:
+    """An allgather made of a sum: each rank fills its own row, 16 bits to a float32."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._rank = backend.rank
+        self._rows = np.zeros((backend.size, HEADER_BYTES // 2), np.float32)
+        self._channel = backend.open_small(self._rows.reshape(-1))
+
+    def exchange(self, header: Header) -> list[Header]:
+        self._rows[:] = 0
+        self._rows[self._rank] = np.frombuffer(header.pack(), np.uint16)
+        self._channel.start()
+        self._channel.wait()
+        return unpack(self._rows.astype(np.uint16).tobytes())
+
+
+class SoloExchange:
+    def exchange(self, header: Header) -> list[Header]:
+        return [header]
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    listed = list(ranks)
+    return f"rank{'s' if len(listed) > 1 else ''} {', '.join(map(str, listed))}"
+
+
+def by_rank(values: Mapping[int, object]) -> str:
+    """Such as "rank 0: 2, rank 1: 6". In a large job, ranks that agree are named together."""
+    if len(values) <= 4:
+        return ", ".join(f"rank {rank}: {value}" for rank, value in values.items())
+    holders = defaultdict(list)
+    for rank, value in values.items():
+        holders[str(value)].append(rank)
+    return "; ".join(f"{name_ranks(ranks)}: {value}" for value, ranks in holders.items())

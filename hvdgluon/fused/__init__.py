@@ -1,1 +1,0 @@
-"""The common optimizers as one compiled pass over a flat buffer."""

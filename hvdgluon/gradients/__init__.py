@@ -1,1 +1,0 @@
-"""Gradients on their way from backward to the update."""

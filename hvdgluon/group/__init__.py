@@ -1,1 +1,0 @@
-"""What the ranks do together, built on a backend's sums."""

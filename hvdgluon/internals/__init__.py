@@ -1,1 +1,0 @@
-"""Every use of a private MXNet attribute, each with its reason."""

@@ -1,0 +1,1 @@
+"""One optimizer over a flat buffer, for workers, servers and the Redis primary."""

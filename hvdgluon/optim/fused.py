@@ -1,0 +1,128 @@
+"""The update as one compiled pass. Ranks that share memory each sum and update one shard."""
+
+import time
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.comm.host_group import HostGroup
+from hvdgluon.optim.flat import FlatOptimizer, Weights
+from hvdgluon.optim.rules import Rules, buffer_count, can_fuse, flatten_states, unflatten_states
+from hvdgluon.optim.state import States
+from hvdgluon.tensors import kernel
+from hvdgluon.tensors.kernel import Pieces
+from hvdgluon.tensors.layout import Layout, allocate
+
+
+def is_fusable(optimizer: Optimizer, layout: Layout) -> bool:
+    suits = can_fuse(optimizer) and layout.is_dense_float32 and bool(layout.segments)
+    return suits and kernel.library() is not None
+
+
+class FusedOptimizer(FlatOptimizer):
+    suffix = "+fused"
+    sums_addends = True
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        layout: Layout,
+        gradient: np.ndarray,
+        param_count: int,
+        host_group: HostGroup | None = None,
+        memory: Sequence[np.ndarray] | None = None,
+    ) -> None:
+        """The `host_group` shares `gradient`, and `memory` of the `buffer_lengths`."""
+        super().__init__(optimizer, layout, gradient)
+        self.rules = Rules(optimizer, param_count)
+        self._kernel = kernel.required()
+        self._host_group = host_group or HostGroup()
+        squares, *self._buffers = memory or map(allocate, self.buffer_lengths(optimizer, layout))
+        self._squares = squares.view(np.float64)
+        self._buffer_addresses = kernel.addresses(self._buffers, 3)
+        self._pieces = Pieces.of(layout)
+        self._segment_bytes = layout.byte_offsets(param_count)
+        self._chosen: Collection[int] | None = None
+        self._updated: set[int] = set()
+
+    @staticmethod
+    def buffer_lengths(optimizer: Optimizer, layout: Layout) -> list[int]:
+        return [2 * len(layout.pieces()), *[layout.length] * buffer_count(optimizer)]
+
+    @property
+    def state_buffers(self) -> list[np.ndarray]:
+        """Flat, in the layout's order. SGD has none until it has momentum."""
+        return self._buffers if self.rules.has_state else []
+
+    def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
+        self._choose(param_indices)
+        started = time.perf_counter()
+        sums = (kernel.addresses(addends), len(addends), self.gradient.ctypes.data)
+        self._own.run(self._kernel.add_up, *sums, self._squares.ctypes.data)
+        if self._host_group.size > 1:
+            self._host_group.barrier()
+            self.sharing_seconds += time.perf_counter() - started
+        return float(self._squares[self._piece_ids].sum())
+
+    def update(
+        self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
+    ) -> None:
+        self.begin_update(param_indices, scale)
+        addresses, host_group = weights.addresses(), self._host_group
+        self._run(self._own, gradient.ctypes.data, addresses)
+        if host_group.size > 1:  # each rank has left its new weights in place of its gradient
+            started = time.perf_counter()
+            host_group.barrier()
+            self._others.run(self._kernel.collect, gradient.ctypes.data, addresses)
+            host_group.barrier()  # the first rank's next gradient goes where the others still read
+            self.sharing_seconds += time.perf_counter() - started
+        weights.note_written()
+
+    def begin_update(self, param_indices: Collection[int], scale: float) -> None:
+        """Count an update. A server then calls `update_range` as each chunk arrives."""
+        self._choose(param_indices)
+        self._rule = self.rules.advance(self._sorted, scale)
+        self._updated.update(self._sorted)
+
+    def update_range(
+        self, start: int, stop: int, gradient: np.ndarray, weights: np.ndarray
+    ) -> None:
+        """The two arrays hold just this range of the layout."""
+        if (start, stop) not in self._ranges:
+            self._ranges[start, stop] = self._own.within(start, stop)
+        origin = weights.ctypes.data - 4 * start
+        addresses = self._segment_bytes + origin
+        self._run(
+            self._ranges[start, stop], gradient.ctypes.data - 4 * start, addresses.ctypes.data
+        )
+
+    def export_states(self) -> States:
+        return unflatten_states(self.optimizer, self.layout, self.state_buffers, self._updated)
+
+    def import_states(self, states: States) -> None:
+        self.import_buffers(flatten_states(self.optimizer, self.layout, states), [slice(None)])
+        self._updated = set(states)
+
+    def import_buffers(self, buffers: Sequence[np.ndarray], ranges: Sequence[slice]) -> None:
+        """A server takes only its own ranges, so the rest of its buffers needs no memory."""
+        if self._host_group.rank == 0 and (buffers or self._updated):
+            for position, own in enumerate(self._buffers):
+                for part in ranges:
+                    own[part] = buffers[position][part] if buffers else 0
+        self.rules.has_state = bool(buffers) or self.rules.needs_state()
+        self._host_group.barrier()
+
+    def _run(self, pieces: Pieces, gradient: int, weights: Any) -> None:
+        factors = (self.rules.rates.ctypes.data, self.rules.decays.ctypes.data)
+        buffers = (gradient, self._buffer_addresses, self._host_group.size > 1)
+        pieces.run(self._kernel.update, self._rule, weights, *factors, *buffers)
+
+    def _choose(self, param_indices: Collection[int]) -> None:
+        if param_indices != self._chosen:
+            chosen = self._pieces.only(param_indices)
+            self._own, self._others = chosen.shard(self._host_group.rank, self._host_group.size)
+            self._chosen, self._sorted = param_indices, sorted(param_indices)
+            self._piece_ids = chosen.ids
+            self._ranges: dict[tuple[int, int], Pieces] = {}

@@ -1,0 +1,81 @@
+"""The update through MXNet's own optimizer classes. It suits every optimizer and type."""
+
+from collections.abc import Collection, Sequence
+from contextlib import nullcontext
+
+import mxnet as mx
+import numpy as np
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.optim.flat import FlatOptimizer, Weights, square_norm
+from hvdgluon.optim.state import States, copy_state
+from hvdgluon.tensors.gradients import as_gradient
+from hvdgluon.tensors.layout import Layout, TensorSpec
+from hvdgluon.tensors.optimizers import count_on_device
+from hvdgluon.tensors.randomness import seeded
+from kvstore.native import as_ndarray
+
+
+class PlainOptimizer(FlatOptimizer):
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        layout: Layout,
+        gradient: np.ndarray,
+        elsewhere: Sequence[TensorSpec] = (),
+    ) -> None:
+        """The tensors `elsewhere` are on other servers."""
+        super().__init__(optimizer, layout, gradient)
+        self._views = {i: as_ndarray(s.values(gradient)) for i, s in layout.segments.items()}
+        # Nadam and LARS advance their own attributes from one parameter to the next, so each
+        # server steps through all parameters, with one value standing in for those it lacks.
+        self._stand_ins = {
+            spec.param_index: mx.nd.ones((1,) * len(spec.shape), dtype=spec.dtype)
+            for spec in elsewhere
+        }
+        self._updater = mx.optimizer.get_updater(optimizer)
+        self._ctx = mx.cpu()
+
+    def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
+        (total,) = addends
+        self._take(total)
+        return square_norm(self.layout, self.gradient, param_indices)
+
+    def update(
+        self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
+    ) -> None:
+        self._take(gradient)
+        held = weights.arrays(self._views.keys() & param_indices)
+        pairs = {
+            i: (one.zeros_like(), one) for i, one in self._stand_ins.items() if i in param_indices
+        }
+        for index, weight in held.items():
+            segment, view = self.layout.segments[index], self._views[index]
+            pairs[index] = as_gradient(segment, self.gradient, view, weight.context), weight
+        if not (indices := sorted(pairs)):
+            return
+        self._move_to(pairs[indices[0]][1].context)
+        self.optimizer.rescale_grad = scale
+        seed = self.noise_seed
+        with nullcontext() if seed is None else seeded(seed, self.optimizer.num_update):
+            self._updater(indices, [pairs[i][0] for i in indices], [pairs[i][1] for i in indices])
+        weights.write_back(held)
+        mx.nd.waitall()  # the optimizer reads the buffer that the next step overwrites
+
+    def export_states(self) -> States:
+        states = self._updater.states
+        return {i: copy_state(states[i], mx.cpu()) for i in self._views.keys() & states.keys()}
+
+    def import_states(self, states: States) -> None:
+        self._updater.states = copy_state(states, self._ctx)
+        self._updater.states_synced = dict.fromkeys(states, True)
+
+    def _take(self, gradient: np.ndarray) -> None:
+        if gradient is not self.gradient:
+            self.gradient[:] = gradient
+
+    def _move_to(self, ctx: mx.Context) -> None:
+        count_on_device(self.optimizer, ctx.device_id)
+        if ctx != self._ctx:
+            self._ctx = ctx
+            self.import_states(self._updater.states)

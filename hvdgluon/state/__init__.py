@@ -1,1 +1,0 @@
-"""Weights and optimizer state: copying them between ranks and to files."""

@@ -1,0 +1,1 @@
+"""Bytes on disk: the value codec, archives, the cache folder and the one atomic write."""

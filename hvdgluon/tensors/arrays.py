@@ -1,0 +1,129 @@
+"""Many arrays at once, through MXNet's C API: a step cannot afford its Python wrappers.
+
+The loops run in the kernel where there is one.
+"""
+
+import bisect
+import ctypes
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mxnet.base import _LIB, check_call
+from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray, waitall
+
+from hvdgluon.tensors import kernel
+
+_CPU = (ctypes.c_int * 2)(1, 0)  # a Context: device type and number
+
+
+def arrays_in(value: Any) -> Iterator[NDArray]:
+    if isinstance(value, NDArray):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from arrays_in(item)
+
+
+def _handles(arrays: Sequence[NDArray | None]) -> ctypes.Array:
+    return (ctypes.c_void_p * len(arrays))(*(None if a is None else a.handle for a in arrays))
+
+
+def _call_each(function: Any, handles: ctypes.Array, results: ctypes.Array | None = None) -> None:
+    """`function(handle, &result)` for each handle that is not null, or `function(handle, 0)`."""
+    stride = ctypes.sizeof(results) // len(results) if results else 0
+    if library := kernel.library():
+        check_call(library.call_each(function, handles, len(handles), results, stride))
+        return
+    for i, handle in enumerate(handles):
+        if handle:
+            result = ctypes.byref(results, i * stride) if results else 0
+            check_call(function(ctypes.c_void_p(handle), result))
+
+
+class NetWeights:
+    """The arrays that some parameters have now. Make a new one when Gluon replaces them."""
+
+    def __init__(self, parameters: Sequence[Parameter], param_indices: Sequence[int]) -> None:
+        self.param_indices = param_indices
+        self._arrays = {index: list(parameters[index]._data) for index in param_indices}
+        self._owners = [n for n, arrays in self._arrays.items() for _ in arrays]
+        self._all = _handles([array for arrays in self._arrays.values() for array in arrays])
+        self._firsts = _handles([self._arrays.get(n, [None])[0] for n in range(len(parameters))])
+        self._fresh = (ctypes.c_int * len(self._all))()
+        self._all_fresh = bytes(np.ones(len(self._all), np.intc))
+        self._addresses = (ctypes.c_void_p * len(parameters))()
+
+    def stale(self) -> list[int]:
+        """The parameters whose gradient backward has written on no context since `mark_used`."""
+        _call_each(_LIB.MXNDArrayGetGradState, self._all, self._fresh)
+        if bytes(self._fresh) == self._all_fresh:
+            return []
+        fresh = {index for index, flag in zip(self._owners, self._fresh, strict=True) if flag}
+        return [index for index in self._arrays if index not in fresh]
+
+    def mark_used(self) -> None:
+        _call_each(_LIB.MXNDArraySetGradState, self._all)
+
+    def addresses(self) -> ctypes.Array:
+        """By parameter index, the values on the first context. Good until the next forward pass.
+
+        An inference pass leaves weights in oneDNN's blocked layout. This call undoes that.
+        """
+        waitall()  # a forward pass may still be reading the weights
+        _call_each(_LIB.MXNDArrayGetData, self._firsts, self._addresses)
+        return self._addresses
+
+    def note_written(self) -> None:
+        """Operators that cache weights, such as oneDNN's RNN, watch the engine's write counts."""
+        operation = (kernel.required().do_nothing, None, None, _CPU)
+        variables = (None, 0, self._all, len(self._all))
+        check_call(_LIB.MXEnginePushSyncND(*operation, *variables, None, 0, b"hvdgluon"))
+
+    def arrays(self, param_indices: Collection[int]) -> dict[int, NDArray]:
+        """On the first context, for the `mx.nd` operators even if the net uses `mx.np`."""
+        return {index: self._arrays[index][0].as_nd_ndarray() for index in param_indices}
+
+    def write_back(self, arrays: Mapping[int, NDArray]) -> None:
+        for index, first in arrays.items():
+            for other in self._arrays[index][1:]:
+                first.copyto(other.as_nd_ndarray())
+
+
+class Gradients:
+    """Dense float32 CPU arrays, each with its index and its start in `flat`, in that order."""
+
+    def __init__(self, items: Sequence[tuple[int, int, NDArray]], flat: np.ndarray) -> None:
+        self._items = items
+        self._starts = [start for _, start, _ in items]
+        self._routes = np.array(
+            [(a.handle.value, flat[start:].ctypes.data, 4 * a.size) for _, start, a in items],
+            np.uintp,
+        ).reshape(-1, 3)
+
+    def copy_out(self, start: int, stop: int) -> None:
+        """Those that begin in this range, once backward has written them."""
+        first, last = (bisect.bisect_left(self._starts, edge) for edge in (start, stop))
+        routes = self._routes[first:last]
+        if library := kernel.library():
+            functions = (_LIB.MXNDArrayWaitToRead, _LIB.MXNDArrayGetData)
+            check_call(library.copy_arrays(*functions, routes.ctypes.data, len(routes)))
+            return
+        for handle, place, size in routes.tolist():
+            check_call(_LIB.MXNDArrayWaitToRead(ctypes.c_void_p(handle)))
+            ctypes.memmove(place, _address(handle), size)
+
+    def zero(self, param_indices: Collection[int]) -> None:
+        waitall()
+        for (index, _, _), (handle, _, size) in zip(
+            self._items, self._routes.tolist(), strict=True
+        ):
+            if index in param_indices:
+                ctypes.memset(_address(handle), 0, size)
+
+
+def _address(handle: int) -> ctypes.c_void_p:
+    address = ctypes.c_void_p()
+    check_call(_LIB.MXNDArrayGetData(ctypes.c_void_p(handle), ctypes.byref(address)))
+    return address

@@ -1,0 +1,200 @@
+"""Gluon parameters: their gradient arrays, freshness flags and deferred initialisation."""
+
+import gc
+import operator
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import mxnet as mx
+import numpy as np
+from mxnet.gluon import Block, Parameter
+from mxnet.gluon.utils import shape_is_known
+from mxnet.ndarray import NDArray
+
+from hvdgluon.storage.codec import read
+
+_GRADIENTS = operator.attrgetter("_grad")
+
+
+def is_initialized(parameter: Parameter) -> bool:
+    """Gluon tells only by raising."""
+    return parameter._data is not None
+
+
+def is_deferred(parameter: Parameter) -> bool:
+    return parameter._data is None and bool(parameter._deferred_init)
+
+
+def by_place(net: Block) -> dict[str, Parameter]:
+    """Under the names that save_parameters uses, which do not depend on the order of creation."""
+    return net._collect_params_with_prefix()
+
+
+def places_in_net(parameters: Sequence[Parameter], prefix: str | None) -> list[str]:
+    """Their `by_place` names in the block that holds just these, or else their own names.
+
+    A trainer is not given its net. `prefix` is that of the net's collect_params().
+    """
+    wanted = set(parameters)
+    blocks = (item for item in gc.get_objects() if issubclass(type(item), Block))
+    candidates = [b for b in blocks if prefix in (None, vars(b).get("_prefix")) and vars(b)]
+    found = [places for places in map(by_place, candidates) if set(places.values()) == wanted]
+    outermost = max(found, key=lambda places: len(min(places)), default={})
+    names = {parameter: place for place, parameter in outermost.items()}
+    return [names.get(parameter, parameter.name) for parameter in parameters]
+
+
+def storage_types(parameter: Parameter) -> tuple[str, str]:
+    """Of the weight and of the gradient, known even before there are arrays."""
+    return parameter._stype, parameter._grad_stype
+
+
+class ChangeDetector:
+    """Notices when Gluon replaces gradient arrays: on cast, reset_ctx, initialize and grad_req."""
+
+    def __init__(self, parameters: Sequence[Parameter]) -> None:
+        self._parameters = parameters
+        self._seen: list[list[NDArray] | None] | None = None
+
+    def has_changed(self) -> bool:
+        """Since the last call of `accept`."""
+        current = map(_GRADIENTS, self._parameters)
+        return self._seen is None or not all(map(operator.is_, current, self._seen))
+
+    def accept(self) -> None:
+        self._seen = list(map(_GRADIENTS, self._parameters))
+
+    def forget(self) -> None:
+        self._seen = None
+
+
+def gradient_arrays(parameter: Parameter) -> list[NDArray] | None:
+    """None if it is frozen, or not initialised yet."""
+    return parameter._grad
+
+
+def read_weight(parameter: Parameter) -> np.ndarray:
+    return read(parameter.list_data()[0])
+
+
+def set_weight(parameter: Parameter, values: np.ndarray) -> None:
+    create = mx.np.array if mx.util.is_np_array() else mx.nd.array
+    with mx.autograd.pause():
+        parameter.set_data(create(values, ctx=mx.cpu(), dtype=values.dtype))
+    finish_init_if_possible(parameter)
+
+
+def forget_trainer(parameter: Parameter) -> None:
+    """Gluon's link serves only its own kvstore. It would put the trainer into a copy of the net."""
+    parameter._trainer = None
+
+
+def initializations(parameters: Sequence[Parameter]) -> list[object]:
+    """Objects that Gluon replaces whenever it initialises a parameter anew."""
+    return [parameter._ctx_list for parameter in parameters]
+
+
+def set_grad_req(parameter: Parameter, grad_req: str) -> None:
+    """Between 'write' and 'add'. Gluon's setter would replace the gradient arrays."""
+    if parameter._data is None:
+        parameter.grad_req = grad_req
+        return
+    fresh = freshness(parameter)
+    parameter._grad, parameter._grad_req = list(parameter._grad), grad_req
+    mx.autograd.mark_variables(parameter._data, parameter._grad, grad_req)
+    for weight, flag in zip(parameter._data, fresh, strict=True):
+        weight._fresh_grad = flag
+
+
+def freshness(parameter: Parameter) -> list[bool]:
+    """For each context, whether backward has written the gradient since the last update."""
+    return [bool(weight._fresh_grad) for weight in parameter._data]
+
+
+def mark_used(parameter: Parameter) -> None:
+    for weight in parameter._data:
+        weight._fresh_grad = False
+
+
+def mark_fresh(parameter: Parameter) -> None:
+    """As if backward had run on the first context."""
+    parameter._data[0]._fresh_grad = True
+
+
+def zero_gradients(parameter: Parameter) -> None:
+    """Parameter.zero_grad fails on the arrays of `mx.np`."""
+    for gradient in parameter._grad or ():
+        zero_array(gradient)
+
+
+def zero_array(array: NDArray) -> None:
+    classic = array.as_nd_ndarray()
+    mx.nd.zeros_like(classic, out=classic)
+
+
+def set_fresh_gradient(parameter: Parameter, value: NDArray) -> None:
+    """As if backward had produced `value` on the first context, and run on no other."""
+    zero_gradients(parameter)
+    mark_used(parameter)
+    value.copyto(parameter._grad[0].as_nd_ndarray())
+    mark_fresh(parameter)
+
+
+def finish_init_if_possible(parameter: Parameter) -> None:
+    """set_data on a deferred parameter only notes the value down."""
+    if is_deferred(parameter) and shape_is_known(parameter.shape):
+        parameter._finish_deferred_init()
+
+
+class Hook:
+    """Stands in for one method of one parameter, where Gluon offers no hook.
+
+    A class and not a closure, so that in a deep copy of the net it acts on the copy's parameter.
+    """
+
+    method: str
+
+    def __init__(self, parameter: Parameter) -> None:
+        self.parameter = parameter
+        vars(parameter)[self.method] = self
+
+    @classmethod
+    def of(cls, parameter: Parameter) -> Any:
+        """The hook of this kind that `parameter` has, or None."""
+        return vars(parameter).get(cls.method)
+
+    def remove(self) -> None:
+        vars(self.parameter).pop(self.method, None)
+
+    def call_original(self, *args: Any, **options: Any) -> Any:
+        return getattr(type(self.parameter), self.method)(self.parameter, *args, **options)
+
+
+class AroundDeferredInit(Hook):
+    """Runs the coming initialisation inside `scope()`."""
+
+    method = "_finish_deferred_init"
+
+    def __init__(self, parameter: Parameter, scope: Callable[[], AbstractContextManager]) -> None:
+        super().__init__(parameter)
+        self.scope = scope
+
+    def __call__(self) -> None:
+        self.remove()
+        if self.parameter._deferred_init:
+            with self.scope():
+                self.call_original()
+
+
+class BeforeNewTrainer(Hook):
+    """Calls `release` when any gluon.Trainer is built on the parameter, a stock one included."""
+
+    method = "_set_trainer"
+
+    def release(self) -> None:
+        raise NotImplementedError
+
+    def __call__(self, trainer: Any) -> None:
+        self.release()
+        self.call_original(trainer)

@@ -1,0 +1,128 @@
+"""The checks, each with its cure."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from hvdgluon.comm.shared_memory import FOLDER
+from hvdgluon.errors import HvdgluonError
+from hvdgluon.launch import JobSpec, lab, run_job
+from hvdgluon.launch.spec import Backend
+from hvdgluon.tensors.kernel_build import load_kernel
+
+_PATIENCE_SECONDS = 120
+_ENOUGH_SHARED_MEMORY = 256 << 20  # a container's default is 64 MiB
+
+_LIBRARY_CURES = {
+    "NumPy": "Install a NumPy below 2: pip install 'numpy<2'",
+    "MXNet": "Run `hvdgluon setup`. MXNet 1.9.1 needs NumPy below 2, libgomp and libquadmath "
+    "(apt install libgomp1 libquadmath0).",
+    "Horovod": "Run `hvdgluon setup`, which builds Horovod against this MXNet.",
+    "OpenCV": "Only GluonCV needs it. `hvdgluon setup` swaps in the build that needs no libGL.",
+    "GluonCV": "Only its models need it. It needs MXNet and OpenCV, and no PyTorch 2 beside it.",
+}
+_OPTIONAL_LIBRARIES = ("OpenCV", "GluonCV")
+_ENGINE_CURES: dict[Backend, str] = {
+    "horovod": "Allow TCP on loopback. If it is allowed, rebuild with `hvdgluon setup --force`.",
+    "kvstore": "Allow TCP on loopback. MXNet must list DIST_KVSTORE, as the mxnet==1.9.1 wheel "
+    "for Linux does.",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    works: bool
+    detail: str
+    cure: str = ""
+    essential: bool = False
+
+
+def examine() -> Iterator[Finding]:
+    """Findings, as they come."""
+    yield Finding("Python", True, f"{platform.python_version()} on {platform.platform()}")
+    libraries = {finding.name: finding for finding in _libraries()}
+    yield from libraries.values()
+    yield _attempt("fused update", load_kernel, "compiled and loaded", "Training is slower.")
+    yield _shared_memory()
+    yield _program("ssh", "-V", "--launcher ssh", "openssh-client")
+    yield _program("mpirun", "--version", "--launcher mpi", "openmpi-bin")
+    yield _attempt(
+        "network lab", lab.check_available, "namespaces and shaped links", "Nothing else needs it."
+    )
+    for engine in _ENGINE_CURES:
+        needs = ("MXNet", "Horovod") if engine == "horovod" else ("MXNet",)
+        if broken := [name for name in needs if not libraries[name].works]:
+            yield Finding(f"{engine} job", False, "not tried", f"Mend {broken[0]} first.", True)
+        else:
+            yield _job(engine)
+
+
+def _libraries() -> Iterator[Finding]:
+    # With a role set, importing MXNet would start a kvstore server and never return.
+    env = {name: value for name, value in os.environ.items() if name != "DMLC_ROLE"}
+    command = _command("libraries.py")
+    try:
+        done = subprocess.run(command, env=env, capture_output=True, timeout=_PATIENCE_SECONDS)
+        output, ending = done.stdout, f"the importing process died with status {done.returncode}"
+    except subprocess.TimeoutExpired as late:
+        output, ending = late.stdout or b"", f"no answer in {_PATIENCE_SECONDS} seconds"
+    rows = (json.loads(line) for line in output.splitlines() if line.startswith(b'["'))
+    answers = {name: (works, detail) for name, works, detail in rows}
+    for name, cure in _LIBRARY_CURES.items():
+        works, detail = answers.get(name, (False, ending))
+        yield Finding(name, works, detail, cure, essential=name not in _OPTIONAL_LIBRARIES)
+
+
+def _command(program: str) -> list[str]:
+    """By path: under `python -m`, a clone of hvdgluon in the working folder would be imported."""
+    return [sys.executable, str(Path(__file__).with_name(program))]
+
+
+def _attempt(
+    name: str, action: Callable[[], object], success: str, cure: str, essential: bool = False
+) -> Finding:
+    try:
+        action()
+    except HvdgluonError as error:
+        return Finding(name, False, str(error), cure, essential)
+    return Finding(name, True, success)
+
+
+def _shared_memory() -> Finding:
+    cure = (
+        "Ranks of a host that find no room use the engine, which is slower. Enlarge it: "
+        f"`docker run --shm-size 2g`, or `mount -o remount,size=2g {FOLDER}`."
+    )
+    if not os.access(FOLDER, os.W_OK):
+        return Finding(FOLDER, False, "missing or read-only", cure)
+    free = shutil.disk_usage(FOLDER).free
+    return Finding(FOLDER, free >= _ENOUGH_SHARED_MEMORY, f"{free >> 20} MiB free", cure)
+
+
+def _program(name: str, version_flag: str, needed_by: str, package: str) -> Finding:
+    cure = f"Only {needed_by} needs it: apt install {package}"
+    if not shutil.which(name):
+        return Finding(name, False, "not on PATH", cure)
+    try:
+        done = subprocess.run(
+            [name, version_flag], capture_output=True, text=True, timeout=_PATIENCE_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return Finding(name, False, str(error), cure)
+    first_line = (done.stdout + done.stderr).strip().partition("\n")[0]
+    return Finding(name, done.returncode == 0, first_line, cure)
+
+
+def _job(engine: Backend) -> Finding:
+    spec = JobSpec(_command("trial.py"), workers=2, backend=engine)
+    run = partial(run_job, spec, output=lambda line: None, timeout=_PATIENCE_SECONDS)
+    success = "two ranks took the right step"
+    return _attempt(f"{engine} job", run, success, _ENGINE_CURES[engine], essential=True)

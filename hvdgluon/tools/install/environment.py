@@ -1,0 +1,126 @@
+"""Takes the running environment from "hvdgluon is installed" to "Horovod reduces a tensor"."""
+
+import fcntl
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+from hvdgluon.errors import HvdgluonError, JobError
+from hvdgluon.launch import JobSpec, run_job
+from hvdgluon.storage.cache import cache_dir
+from hvdgluon.tensors.kernel_build import load_kernel
+from hvdgluon.tools.install import recipe, repairs
+from hvdgluon.tools.install.commands import SetupError, import_failure, run_pip
+from hvdgluon.tools.install.wheel import Report, build_wheel, cached_wheel, check_build_tools
+
+PROOF_SECONDS = 120
+
+
+def set_up(report: Report, *, force: bool = False) -> str:
+    """Returns a sentence on what was done. `force` ignores the installed Horovod and the cache."""
+    folder = cache_dir() / "horovod" / recipe.wheel_key(recipe.installed_mxnet())
+    installed = None if force else _installed_horovod()
+    if force or not (installed or cached_wheel(folder)):
+        check_build_tools()
+
+    with _exclusive_use(folder, report):
+        log = folder / "setup.log"
+        log.write_text("")
+        _make_imports_work(log, report)
+        _build_kernel(report)
+        if installed:
+            report(f"Trying the installed Horovod {installed}", None)
+            if (failure := allreduce_failure()) is None:
+                return f"Horovod {installed} already works."
+            log.write_text(f"The installed Horovod {installed} failed:\n{failure}\n")
+
+        wheel = None if force else cached_wheel(folder)
+        if wheel is None:
+            check_build_tools()
+            wheel = build_wheel(folder, log, report)
+        report(f"Installing {wheel}", None)
+        run_pip(
+            ["install", "--no-deps", "--no-index", "--force-reinstall", wheel],
+            log=log,
+            failure="Could not install Horovod. If the cached wheel is damaged, "
+            "`hvdgluon setup --force` builds it again.",
+        )
+
+    report("Summing a tensor over two processes", None)
+    if failure := allreduce_failure():
+        raise SetupError(
+            f"Horovod is installed, but a two-process allreduce failed:\n{failure}\n"
+            "`hvdgluon setup --force` builds it again from the source."
+        )
+    return f"Horovod {recipe.VERSION} is installed and works."
+
+
+def allreduce_failure() -> str | None:
+    """Why two local Horovod ranks cannot sum a tensor, or None if they can."""
+    command = [sys.executable, "-m", "hvdgluon.tools.install.allreduce_check"]
+    spec = JobSpec(command=command, workers=2, backend="horovod")
+    try:
+        run_job(spec, output=lambda line: None, timeout=PROOF_SECONDS)
+    except JobError as error:
+        return str(error)
+    return None
+
+
+def _installed_horovod() -> str | None:
+    try:
+        return metadata.version("horovod")
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@contextmanager
+def _exclusive_use(folder: Path, report: Report) -> Iterator[None]:
+    """Two set-ups at once share one build instead of racing."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write to the cache folder {folder}: {error.strerror}. "
+            "Set HVDGLUON_CACHE to a folder that you can write to."
+        ) from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            report("Waiting for another `hvdgluon setup` to finish", None)
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _build_kernel(report: Report) -> None:
+    report("Compiling the fused update", None)
+    try:
+        load_kernel()
+    except HvdgluonError as error:  # training works without it
+        report(str(error), None)
+
+
+def _make_imports_work(log: Path, report: Report) -> None:
+    report("Checking MXNet and OpenCV", None)
+    if repairs.numpy_lacks_aliases():
+        site_packages = Path(sysconfig.get_path("purelib"))
+        if os.access(site_packages, os.W_OK):
+            repairs.install_numpy_hook(site_packages)
+        elif import_failure("mxnet"):
+            raise SetupError(
+                f"MXNet needs a start-up hook with this NumPy, but {site_packages} is read-only. "
+                "Install hvdgluon in a virtual environment of your own."
+            )
+    if failure := import_failure("mxnet"):
+        raise SetupError(
+            f"MXNet does not import: {failure}\nIt needs NumPy below 2, libgomp and libquadmath "
+            "(on Debian or Ubuntu: `sudo apt install libgomp1 libquadmath0`)."
+        )
+    if repairs.opencv_lacks_desktop_libraries():
+        report("Replacing opencv-python, which cannot load here, with its headless build", None)
+        repairs.install_headless_opencv(log)

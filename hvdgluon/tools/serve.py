@@ -1,0 +1,96 @@
+"""`hvdgluon serve`: a primary's life, from taking the lease to its last checkpoint."""
+
+import threading
+import time
+from contextlib import suppress
+
+from hvdgluon.checkpoints import files
+from hvdgluon.checkpoints.api import Target, open_target
+from hvdgluon.errors import UsageError
+from hvdgluon.optim.state import StateDict, num_update_of
+from hvdgluon.storage import archive
+from hvdgluon.trainers.asynchronous import description
+from hvdgluon.trainers.asynchronous.description import Description
+from hvdgluon.trainers.asynchronous.primary import POLL_SECONDS, Primary, Say
+from hvdgluon.trainers.asynchronous.stored import register
+from hvdgluon.trainers.optimizer_state import Named, by_index, to_stored
+from hvdgluon.trainers.state import describe_trainer
+from kvstore.redis.connection import StoreError
+from kvstore.redis.queue import Queue
+
+_KEPT = 3
+
+
+def serve(
+    queue: Queue,
+    average: int,
+    checkpoint: Target | None,
+    checkpoint_seconds: float,
+    stop: threading.Event,
+    say: Say,
+) -> None:
+    """Until `stop` is set. The caller holds the lease."""
+    saved = _load(checkpoint) if checkpoint else None
+    if saved:
+        registered = register(queue, *saved)
+        description.check_same(saved[0], registered, "Unlike the --checkpoint, Redis")
+    say(f"Serving {queue.connection.label}.")
+    while (described := queue.description()) is None:
+        if stop.wait(POLL_SECONDS):
+            return
+    primary = Primary(queue, described, average, say)
+    if saved and num_update_of(saved[1]) > primary.num_update:
+        primary.replace(saved[1])
+    say(f"The model has {len(described['names'])} tensors, and {primary.num_update} updates.")
+    saved_at, last_saved = time.monotonic(), None
+
+    def save() -> None:
+        nonlocal saved_at, last_saved
+        if checkpoint and last_saved is not primary.committed:
+            _save(checkpoint, described, primary.committed)
+            saved_at, last_saved = time.monotonic(), primary.committed
+
+    while not stop.is_set():
+        try:
+            primary.serve_once()
+        except StoreError:
+            with suppress(OSError):
+                save()  # this may now be the only copy
+            raise
+        if time.monotonic() - saved_at >= checkpoint_seconds:
+            save()
+    save()
+    say(f"Stopped after {primary.num_update} updates.")
+
+
+def _save(target: Target, described: Description, state: StateDict) -> None:
+    order, trained = described["order"], {index for index, _ in described["trained"]}
+    named = [Named(i, described["names"][i], described["shapes"][i]) for i in order]
+    trainer = describe_trainer(
+        [state["multipliers"][i] for i in order],
+        ["write" if i in trained else "null" for i in order],
+    )
+    stored = {"ranks": 1, "loader": [None], "generators": [], "extra": None, "served": described}
+    stored |= {"optimizer": to_stored(state, named), "trainer": trainer}
+    weights = files.weights_from({described["places"][i]: state["weights"][i] for i in order})
+    packed = files.pack(weights, archive.flatten(stored))
+    open_target(target).write(packed, _KEPT)
+
+
+def _load(target: Target) -> tuple[Description, StateDict] | None:
+    try:
+        label, found = open_target(target).read()
+    except FileNotFoundError:
+        return None
+    weights, state = files.unpack(label, files.verify(label, found))
+    if (described := state.get("served")) is None:
+        raise UsageError(f"Another program saved {label}. Choose another --checkpoint.")
+    entries = dict(zip(described["order"], state["optimizer"]["parameters"], strict=True))
+    own = dict(zip(described["order"], state["trainer"]["parameters"], strict=True))
+    return described, StateDict(
+        weights={index: weights[described["places"][index]].asnumpy() for index in entries},
+        states=by_index(entries, "state"),
+        counts=by_index(entries, "updates"),
+        optimizer=state["optimizer"]["optimizer"],
+        multipliers=[(own[index]["lr_mult"], own[index]["wd_mult"]) for index in sorted(own)],
+    )

@@ -1,0 +1,1 @@
+"""Training in which each worker steps by itself: `AsyncTrainer` and `ElasticTrainer`."""

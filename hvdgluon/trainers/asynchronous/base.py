@@ -1,0 +1,193 @@
+"""What the asynchronous and the elastic trainer share: a worker that steps by itself."""
+
+import time
+import weakref
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from mxnet import gluon
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.comm.group import Group
+from hvdgluon.comm.stopping import stop_is_requested
+from hvdgluon.errors import UsageError
+from hvdgluon.optim.flat import stays_finite
+from hvdgluon.optim.state import StateDict, state_of
+from hvdgluon.tensors import optimizers
+from hvdgluon.tensors.layout import Layout
+from hvdgluon.tensors.parameters import is_initialized, read_weight
+from hvdgluon.trainers.asynchronous.model_store import AsyncStats, ModelStore
+from hvdgluon.trainers.asynchronous.replica import Replica
+from hvdgluon.trainers.asynchronous.state import SharedModelState
+from hvdgluon.trainers.base import BaseTrainer
+from hvdgluon.trainers.replicas import gather_summaries, share_weights
+from hvdgluon.trainers.statistics import average_statistics, repair_own_statistics
+
+Store = TypeVar("Store", bound=ModelStore)
+
+
+class IndependentTrainer(BaseTrainer, Generic[Store]):
+    """The shared model is in a `ModelStore`, and this worker's own copy in a `Replica`."""
+
+    _stats: AsyncStats
+
+    def __init__(
+        self,
+        params: Any,
+        optimizer: str | Optimizer,
+        optimizer_params: dict[str, Any] | None,
+        group: Group,
+        common_options: dict[str, Any],
+    ) -> None:
+        super().__init__(params, optimizer, optimizer_params, group, AsyncStats(), common_options)
+        self._group, self._parameters = group, self._context.parameters
+        self._store: Store | None = None
+        # Weak, so that a dropped trainer is freed at once and its heartbeat stops.
+        fetch, resume = weakref.WeakMethod(self._live_state), weakref.WeakMethod(self._resume)
+        self._state = SharedModelState(self._optimizer_state, group, fetch, resume)
+
+    @property
+    def stats(self) -> dict[str, Any]:
+        """This worker's counters. `staleness` maps a number of updates to the pushes that old."""
+        return super().stats | {"staleness": dict(sorted(self._stats.staleness.items()))}
+
+    @property
+    def should_stop(self) -> bool:
+        """True once this process has been sent SIGTERM."""
+        return stop_is_requested()
+
+    def finish(self) -> None:
+        """Wait for the pushes, and leave the central weights in the net. Training may go on.
+
+        In a job, all ranks call it together, and get the same weights. Through Redis it waits
+        only for this worker's own pushes.
+        """
+        self._open().finish()
+        average_statistics(self._group, self._parameters, "finish")
+        self._pull()
+        self._group.barrier("finish")  # no rank pushes again while another still pulls
+
+    def allreduce_grads(self) -> None:
+        raise UsageError(f"{self._call} has no global gradient. Edit grad(), then call step().")
+
+    def load_states(self, fname: Any, allow_pickle: bool = False) -> None:
+        """Read a file of `save_states`. One worker's call replaces a shared optimizer's state."""
+        super().load_states(fname, allow_pickle)
+        if self._store:
+            self._adopt({}, leads=True)
+
+    @abstractmethod
+    def _open_store(self, layout: Layout) -> Store: ...
+
+    @abstractmethod
+    def _state_in(self, store: Store) -> StateDict:
+        """The shared weights, and the optimizer that a checkpoint holds."""
+
+    def _check_parameters(self, parameters: list[gluon.Parameter]) -> None:
+        super()._check_parameters(parameters)
+        trained = [parameter for parameter in parameters if parameter.grad_req != "null"]
+        if not trained:
+            raise UsageError("All parameters are frozen. Thaw some before you build the trainer.")
+        for parameter in trained:
+            if np.dtype(parameter.dtype) != np.float32:
+                raise UsageError(
+                    f"{self._call} needs float32 weights, unlike {parameter.name}. "
+                    "Cast the net to float32, or use Trainer."
+                )
+
+    def _open_if_shapes_are_known(self) -> None:
+        if all(self._group.allgather(all(map(is_initialized, self._parameters)), self._call)):
+            self._open()
+
+    def _open(self) -> Store:
+        """In a job, all ranks do it together: at the first step, if shapes are deferred."""
+        if self._store is not None:
+            return self._store
+        parameters, group = self._parameters, self._group
+        summaries = gather_summaries(group, parameters, range(len(parameters)), self._call)
+        share_weights(group, parameters, summaries, 0, self._call)
+        for parameter in parameters:
+            if not is_initialized(parameter):
+                raise UsageError(
+                    f"{parameter.name} has no value yet. Initialise the net, and run one forward "
+                    "pass if its shapes are deferred."
+                )
+        self._replica = Replica(parameters, self._context.order, self.optimizer)
+        group.reclaim_buffers(self._call)
+        self._store = store = self._open_store(self._replica.layout)
+        self._stats.path = store.name
+        if store.starts_empty or self._optimizer_state.loaded is not None:
+            self._share_own_model()
+        else:
+            self._pull()
+        return store
+
+    def _resume(self) -> None:
+        """Go on from what a checkpoint has put into the net and the optimizer."""
+        if self._store is None:
+            self._open()
+        else:
+            self._store.pull()
+            self._share_own_model()
+
+    def _share_own_model(self) -> None:
+        group = self._group
+        group.barrier(self._call)
+        self._adopt(self._own_weights(), leads=group.rank == 0)
+        group.barrier(self._call)
+        self._pull()
+        group.barrier(self._call)  # a first gradient may already exist, for just these weights
+
+    def _adopt(self, weights: dict[int, np.ndarray], leads: bool) -> None:
+        """Take over this trainer's optimizer, any loaded state, and `weights`."""
+        state = self._own_state(weights)
+        self._optimizer_state.take_loaded()
+        if leads:
+            self._open().load_state_dict(state)
+        self._replica.model.load_state_dict(state | {"weights": {}})
+
+    def _own_weights(self) -> dict[int, np.ndarray]:
+        return {index: read_weight(self._parameters[index]) for index in self._context.order}
+
+    def _own_state(self, weights: dict[int, np.ndarray]) -> StateDict:
+        loaded = self._optimizer_state.loaded or {}
+        return state_of(self.optimizer, len(self._parameters), loaded, weights)
+
+    def _live_state(self) -> StateDict:
+        return self._own_state({}) if self._store is None else self._state_in(self._store)
+
+    def _gather_gradient(self, samples: float, ignore_stale_grad: bool) -> list[int]:
+        """Leave the mean gradient in the replica. Returns its parameters: none if unusable."""
+        scale = optimizers.gradient_scale(self) / (samples or 1)
+        param_indices = self._replica.gather_gradient(scale, ignore_stale_grad or not samples)
+        self._stats.steps += 1
+        if not samples:
+            return []
+        if is_finite := stays_finite(self._replica.gradient):
+            self._stats.samples += samples
+        else:
+            repair_own_statistics(self._parameters)
+        self._context.note_outcome(is_finite)
+        return param_indices if is_finite else []
+
+    def _step_alone(self, param_indices: list[int]) -> None:
+        started = time.perf_counter()
+        self._replica.step_alone(param_indices)
+        self._stats.update_seconds += time.perf_counter() - started
+
+    @contextmanager
+    def _communicating(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._stats.communicate_seconds += time.perf_counter() - started
+
+    def _pull(self) -> None:
+        store = self._open()
+        store.pull()
+        self._take_pulled_weights(store)
+
+    def _take_pulled_weights(self, store: Store) -> None:
+        self._replica.write_weights(store.weights)

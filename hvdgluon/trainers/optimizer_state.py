@@ -1,0 +1,150 @@
+"""An optimizer's state in its stored form, which knows parameters by name and not by index."""
+
+import warnings
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import mxnet as mx
+from mxnet.gluon import Parameter, Trainer
+
+from hvdgluon.errors import UsageError
+from hvdgluon.optim import attributes
+from hvdgluon.optim.state import StateDict, States, copy_state
+from hvdgluon.storage import codec
+from hvdgluon.tensors import optimizers
+from kvstore.matching import match_by_name, shapes_fit
+
+_DECIDE_THE_ARRAYS = ("momentum", "centered", "multi_precision")
+
+
+class Named(NamedTuple):
+    param_index: int
+    name: str
+    shape: list[int] | None
+
+
+def to_stored(state: StateDict, parameters: Sequence[Named], scaler: Any = None) -> dict[str, Any]:
+    counts, states = state["counts"], state["states"]
+    return {
+        "optimizer": state["optimizer"],
+        "loss_scaler": attributes.capture(scaler) if scaler else None,
+        "has_arrays": True,
+        "parameters": [
+            {"name": name, "shape": shape}
+            | ({"updates": counts[index]} if index in counts else {})
+            | ({"state": states[index]} if index in states else {})
+            for index, name, shape in parameters
+        ],
+    }
+
+
+def by_index(entries: dict[int, dict[str, Any]], key: str) -> dict[int, Any]:
+    """One field of each stored parameter that has it."""
+    return {index: entry[key] for index, entry in entries.items() if key in entry}
+
+
+class OptimizerState:
+    """Any rank may load alone.
+
+    Loaded arrays wait here for the next step, because the live ones may be shared with other
+    ranks or lie on the servers.
+    """
+
+    def __init__(
+        self, trainer: Trainer, parameters: Sequence[Parameter], order: Sequence[int]
+    ) -> None:
+        self.parameters = parameters
+        self.order = order
+        """The parameters' indices, in the order of the net's layers."""
+        self.loaded: States | None = None
+        self.loaded_checksum = 0
+        self._trainer = trainer
+        self._as_built = {name: vars(trainer.optimizer).get(name) for name in _DECIDE_THE_ARRAYS}
+
+    def describe(self, state: StateDict) -> dict[str, Any]:
+        parameters = [(index, self.parameters[index]) for index in self.order]
+        named = [Named(index, parameter.name, _shape(parameter)) for index, parameter in parameters]
+        return to_stored(state, named, optimizers.loss_scaler(self._trainer))
+
+    def check_state_dict(self, saved: dict[str, Any]) -> None:
+        optimizer = self._trainer.optimizer
+        kind = attributes.class_name(saved["optimizer"])
+        if kind != type(optimizer).__name__:
+            raise UsageError(
+                f"The state is that of {kind}, but this trainer uses {type(optimizer).__name__}. "
+                "Build the trainer with the same optimizer."
+            )
+        has_arrays = any(entry.get("state") is not None for entry in saved["parameters"])
+        for name, as_built in self._as_built.items():
+            theirs, own = saved["optimizer"]["attributes"].get(name), vars(optimizer).get(name)
+            # A script may switch the momentum off for a while, and its buffer stays.
+            paused = name == "momentum" and bool(as_built) and (theirs or has_arrays)
+            if bool(theirs) != bool(own) and not paused:
+                raise UsageError(
+                    f"The state was saved with {name}={theirs}, but this trainer has {name}={own}. "
+                    "Build the trainer with the same optimizer settings."
+                )
+        self._match(saved["parameters"])
+        self._assignments(saved)
+
+    def load_state_dict(self, saved: dict[str, Any], checked: bool = True) -> None:
+        if checked:
+            self.check_state_dict(saved)
+        if saved["loss_scaler"] and not optimizers.loss_scaler(self._trainer):
+            warnings.warn(
+                "The saved loss scale is not restored. Call amp.init_trainer before loading.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        entries = self._match(saved["parameters"])
+        attributes.assign(self._assignments(saved))
+        optimizers.set_update_counts(self._trainer.optimizer, by_index(entries, "updates"))
+        if saved["has_arrays"]:
+            self.loaded = copy_state(by_index(entries, "state"), mx.cpu())
+            self.loaded_checksum = _checksum(by_index(entries, "state"))
+
+    def take_loaded(self) -> States | None:
+        states, self.loaded, self.loaded_checksum = self.loaded, None, 0
+        return states
+
+    def _assignments(self, saved: dict[str, Any]) -> list[Any]:
+        assignments = attributes.prepare(self._trainer.optimizer, saved["optimizer"])
+        if saved["loss_scaler"] and (scaler := optimizers.loss_scaler(self._trainer)):
+            assignments += attributes.prepare(scaler, saved["loss_scaler"])
+        return assignments
+
+    def _match(self, entries: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
+        if len(entries) != len(self.order):
+            raise _other_model(
+                f"it has {len(entries)} parameters and the trainer {len(self.order)}"
+            )
+        names = [self.parameters[index].name for index in self.order]
+        positions = match_by_name(names, [entry["name"] for entry in entries])
+        matched = {i: entries[position] for i, position in zip(self.order, positions, strict=True)}
+        for index, entry in matched.items():
+            parameter = self.parameters[index]
+            if not shapes_fit(parameter.shape, entry["shape"]):
+                raise _other_model(
+                    f"{parameter.name} has shape {tuple(entry['shape'])} there "
+                    f"and {parameter.shape} here"
+                )
+        return matched
+
+
+def _shape(parameter: Parameter) -> list[int] | None:
+    return None if parameter.shape is None else [int(length) for length in parameter.shape]
+
+
+def _checksum(states: States) -> int:
+    checksum = 1
+    for index in sorted(states):
+        checksum = zlib.crc32(codec.to_bytes(states[index]), checksum)
+    return checksum
+
+
+def _other_model(difference: str) -> UsageError:
+    return UsageError(
+        f"The optimizer state belongs to another model: {difference}. "
+        "Build the same net and pass the trainer the same parameters."
+    )

@@ -1,0 +1,1 @@
+"""Training in which all ranks take each step together. Start reading at `step`."""

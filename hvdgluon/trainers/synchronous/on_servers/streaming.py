@@ -1,0 +1,164 @@
+"""The fused update on the servers: equal chunks, each updated and sent back as it arrives.
+
+Every chunk ends with the command, so all servers take the same step without conferring.
+"""
+
+import itertools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.comm.headers import Flag
+from hvdgluon.optim.flat import stays_finite
+from hvdgluon.optim.fused import FusedOptimizer
+from hvdgluon.optim.model import detached
+from hvdgluon.optim.rules import flatten_states, unflatten_states
+from hvdgluon.optim.state import States
+from hvdgluon.tensors import kernel
+from hvdgluon.tensors.gradients import GradientBuffer
+from hvdgluon.tensors.kernel import Pieces
+from hvdgluon.tensors.layout import Layout, TensorSpec, allocate
+from hvdgluon.tensors.parameters import set_weight
+from hvdgluon.trainers.base import TrainerContext
+from hvdgluon.trainers.synchronous.on_servers.commands import (
+    COMMAND_VALUES,
+    Action,
+    OptimizerService,
+    ServerCommand,
+)
+from hvdgluon.trainers.synchronous.on_servers.strategy import ServerStrategy
+from hvdgluon.trainers.synchronous.strategy import Update
+from kvstore.client import Client
+from kvstore.placement import Chunk
+from kvstore.server import Service
+
+
+class StreamingStrategy(ServerStrategy):
+    name = "kvstore-servers+fused"
+
+    def __init__(self, context: TrainerContext, buffer: GradientBuffer, client: Client) -> None:
+        super().__init__(context, buffer, client)
+        self._layout = layout = buffer.layout
+        chunks = client.spread(layout.length)
+        edges = [0, *itertools.accumulate(c.stop - c.start + COMMAND_VALUES for c in chunks)]
+        messages = [Chunk(c.server, *edges[i : i + 2]) for i, c in enumerate(chunks)]
+        self._wire = client.array(allocate(edges[-1]), messages)
+        self._messages = [self._wire.values[start:stop] for _, start, stop in messages]
+        self._chunks = dict(zip(self._wire.keys, chunks, strict=True))
+        self._pulled = allocate(layout.length)
+        self._is_direct = all(spec.is_plain for spec in layout.specs)
+        self._pieces = Pieces.of(layout)
+        self._updated: set[int] = set()
+
+    def begin(self, param_indices: Collection[int], may_send: bool) -> Flag:
+        flags = super().begin(param_indices, may_send)
+        # No server sees the whole sum, so each rank vouches that its part cannot overflow it.
+        parts = (
+            self.buffer.flat[start:stop] for start, stop in self._layout.runs(set(param_indices))
+        )
+        finite = all(stays_finite(part, self._context.group.size) for part in parts)
+        return flags if finite else flags | Flag.NOT_FINITE
+
+    def import_states(self, states: States) -> None:
+        super().import_states(states)
+        self._updated = set(states)
+
+    def _service(self, optimizer: Optimizer, states: States) -> Callable[[int], Service]:
+        buffers = flatten_states(optimizer, self._layout, states)
+        specs, names = self._layout.specs, self._context.names
+        return partial(StreamingService, optimizer, names, specs, self._chunks, buffers)
+
+    def _assemble(self, parts: list[Any]) -> tuple[States, dict[str, Any]]:
+        by_key = {key: arrays for part in parts for key, arrays in part.items()}
+        in_order = (by_key[key] for key in self._chunks)
+        buffers = [np.concatenate(chunks) for chunks in zip(*in_order, strict=True)]
+        return unflatten_states(self._context.optimizer, self._layout, buffers, self._updated), {}
+
+    def _holds(self, index: int, weight: np.ndarray) -> bool:
+        return np.array_equal(self._layout.segments[index].values(self._pulled), weight)
+
+    def _load_weights(self, weights: dict[int, np.ndarray] | None) -> None:
+        for index, weight in (weights or {}).items():
+            self._layout.segments[index].values(self._pulled)[:] = weight
+        leads = weights is not None
+        self._exchange(self._pulled if leads else None, ServerCommand(Action.LOAD_WEIGHTS), leads)
+
+    def _update(self, update: Update) -> bool:
+        if update.flags & Flag.NOT_FINITE:
+            return False
+        leads = self._context.group.rank == update.leader
+        gradient = self.buffer.flat if leads or not update.already_summed else None
+        self._exchange(gradient, self._count(update, update.scale), leads)
+        self._updated.update(update.param_indices)
+        if self._is_direct:
+            self._with_weights(kernel.required().collect, update.param_indices)
+            self.buffer.weights.note_written()
+            return True
+        for index in update.param_indices:
+            weight = self._layout.segments[index].values(self._pulled)
+            set_weight(self._context.parameters[index], weight)
+        return True
+
+    def _weights_are_edited(self) -> bool:
+        if not self._is_direct:
+            return super()._weights_are_edited()
+        return any(self._with_weights(kernel.required().differs, self.buffer.weights.param_indices))
+
+    def _with_weights(self, function: Any, param_indices: Collection[int]) -> list[int]:
+        places = (self._pulled.ctypes.data, self.buffer.weights.addresses())
+        return self._pieces.only(param_indices).run(function, *places)
+
+    def _exchange(self, flat: np.ndarray | None, command: ServerCommand, leads: bool) -> None:
+        pairs = list(zip(self._chunks.values(), self._messages, strict=True))
+        for chunk, message in pairs:
+            message[:-COMMAND_VALUES] = 0 if flat is None else flat[chunk.start : chunk.stop]
+            message[-COMMAND_VALUES:] = 0
+            if leads:
+                command.write(message[-COMMAND_VALUES:])
+        self._wire.push_and_pull()
+        self._wire.wait()
+        for chunk, message in pairs:
+            self._pulled[chunk.start : chunk.stop] = message[:-COMMAND_VALUES]
+        size = self._wire.values.nbytes
+        self._context.stats.count_bytes(sent=size, received=size)
+
+
+class StreamingService(OptimizerService):
+    """Runs on a server. A chunk's weights are the array that pulls read."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        names: Sequence[str],
+        specs: Sequence[TensorSpec],
+        chunks: dict[int, Chunk],
+        state_buffers: Sequence[np.ndarray],
+        server: int,
+    ) -> None:
+        super().__init__(detached(optimizer, names))
+        self._ranges = {key: slice(*c[1:]) for key, c in chunks.items() if c.server == server}
+        self._fused = FusedOptimizer(optimizer, Layout(specs), allocate(0), len(names))
+        self._fused.import_buffers(state_buffers, list(self._ranges.values()))
+        self._due: set[int] = set()
+
+    def served_keys(self) -> Iterable[int]:
+        return self._ranges
+
+    def export(self) -> dict[int, list[np.ndarray]]:
+        buffers = self._fused.state_buffers
+        return {key: [buffer[part] for buffer in buffers] for key, part in self._ranges.items()}
+
+    def receive(self, key: int, pushed: np.ndarray, stored: np.ndarray) -> None:
+        command = ServerCommand.read(pushed[-COMMAND_VALUES:])
+        if command.action == Action.LOAD_WEIGHTS:
+            stored[:] = pushed
+            return
+        if not self._due:
+            self._due = set(self._ranges)
+            command.set_rate(self.optimizer, self.scheduled)
+            self._fused.begin_update(self.param_indices, command.scale)
+        self._due.remove(key)
+        self._fused.update_range(self._ranges[key].start, self._ranges[key].stop, pushed, stored)

@@ -1,0 +1,124 @@
+"""Summing the ranks' flat gradients. The buffers are copies, so the sums are in place."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from hvdgluon.comm.host_group import HostGroup, SharedMemoryGroup
+from hvdgluon.tensors.gradients import GradientBuffer
+from hvdgluon.trainers.synchronous.transfers import Transfer
+
+
+class Reducer(ABC):
+    host_group = HostGroup()
+    work: np.ndarray
+    """The buffer in which the host's ranks build the sum."""
+    transfer: Transfer | None = None
+
+    def __init__(self, name: str, buffer: GradientBuffer) -> None:
+        self.name = name
+        self.work = buffer.flat
+        self.buffer = buffer
+
+    def begin(self, may_send: bool) -> bool:
+        """Runs before the headers are exchanged. True if it sent the gradients ahead."""
+        self.buffer.wait()
+        return False
+
+    def discard(self) -> None:  # noqa: B027 (only a reducer that sends ahead has work here)
+        """Complete a round that some rank has begun, and ignore its result."""
+
+    @abstractmethod
+    def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
+        """Buffers that add up to these parameters' global gradient."""
+
+    def finish(self, param_indices: Collection[int]) -> None:
+        """Leave the sum in this rank's own buffer."""
+        self.addends(param_indices)
+
+
+class Alone(Reducer):
+    def __init__(self, buffer: GradientBuffer) -> None:
+        super().__init__("local", buffer)
+
+    def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
+        return [self.work]
+
+
+class EngineReducer(Reducer):
+    """Every rank sends its own gradient, each bucket as soon as backward has filled it."""
+
+    transfer: Transfer
+
+    def __init__(self, name: str, buffer: GradientBuffer, transfer: Transfer) -> None:
+        super().__init__(name, buffer)
+        self.transfer = transfer
+        self._sent = False
+
+    def begin(self, may_send: bool) -> bool:
+        if not may_send:
+            return super().begin(may_send)
+        self._send()
+        return True
+
+    def discard(self) -> None:
+        self.addends(())
+
+    def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
+        if not self._sent:
+            self._send()
+        self._sent = False
+        self.transfer.receive(param_indices)
+        return [self.work]
+
+    def _send(self) -> None:
+        self.transfer.send(self.buffer.wait)
+        self._sent = True
+
+
+class HostReducer(Reducer):
+    """The ranks of a host read each other's gradients. Its first rank carries their sum onward."""
+
+    def __init__(
+        self,
+        name: str,
+        buffer: GradientBuffer,
+        host_group: SharedMemoryGroup,
+        gradients: Sequence[np.ndarray],
+        between_hosts: Transfer | None,
+    ) -> None:
+        super().__init__(name, buffer)
+        self.host_group = host_group
+        self.work = gradients[0]
+        self.transfer = between_hosts
+        self._gradients = gradients
+
+    def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
+        if self.transfer is None:
+            return self._gradients
+        self._sum_on_host()
+        if self.host_group.rank == 0:
+            self.transfer.send(lambda stop: None)
+            self.transfer.receive(param_indices)
+        else:
+            self.transfer.stand_by()
+        self.host_group.barrier()
+        return [self.work]
+
+    def finish(self, param_indices: Collection[int]) -> None:
+        if self.transfer is None:
+            self._sum_on_host()
+        else:
+            self.addends(param_indices)
+        if self.host_group.rank:
+            self.buffer.flat[:] = self.work
+        self.host_group.barrier()  # some optimizers overwrite their gradient
+
+    def _sum_on_host(self) -> None:
+        rank, size, length = self.host_group.rank, self.host_group.size, len(self.work)
+        shard = slice(length * rank // size, length * (rank + 1) // size)
+        with np.errstate(all="ignore"):  # a sum that is not finite is reported by the step
+            for gradient in self._gradients[1:]:
+                self.work[shard] += gradient[shard]
+        self.host_group.barrier()

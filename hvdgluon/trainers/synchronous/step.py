@@ -1,0 +1,259 @@
+"""One synchronous step, from top to bottom: exchange headers, decide, carry out."""
+
+import functools
+import operator
+import time
+import warnings
+import zlib
+from collections.abc import Collection, Sequence
+
+from hvdgluon.comm.headers import Flag, Header
+from hvdgluon.comm.stopping import stop_is_requested
+from hvdgluon.errors import JobError
+from hvdgluon.tensors import optimizers
+from hvdgluon.trainers.base import TrainerContext, stale_gradient_error
+from hvdgluon.trainers.optimizer_state import OptimizerState
+from hvdgluon.trainers.statistics import repair_statistics
+from hvdgluon.trainers.synchronous import sums
+from hvdgluon.trainers.synchronous.accumulator import Accumulator
+from hvdgluon.trainers.synchronous.decision import (
+    Counting,
+    Decision,
+    Gradients,
+    Report,
+    asks_to_stop,
+    combine,
+    decide,
+    total_samples,
+)
+from hvdgluon.trainers.synchronous.fingerprint import Fingerprint
+from hvdgluon.trainers.synchronous.joining import catch_up
+from hvdgluon.trainers.synchronous.layout_manager import LayoutManager
+from hvdgluon.trainers.synchronous.strategy import Update, UpdateStrategy
+
+
+class Step:
+    def __init__(
+        self,
+        context: TrainerContext,
+        layouts: LayoutManager,
+        accumulator: Accumulator,
+        optimizer_state: OptimizerState,
+        counting: Counting,
+    ) -> None:
+        self.should_stop = False
+        self._context = context
+        self._group = context.group
+        self._layouts = layouts
+        self._accumulator = accumulator
+        self._optimizer_state = optimizer_state
+        self._counting = counting
+        self._fingerprint = Fingerprint(context, layouts, optimizer_state)
+
+    def run(self, call: str, ignore_stale_grad: bool = False) -> None:
+        """`call` is "step", "flush" or "allreduce_grads"."""
+        own, report = self._prepare(call, ignore_stale_grad)
+        started = time.perf_counter()
+        headers = self._group.exchange_headers(own)
+        self._context.stats.wait_seconds += time.perf_counter() - started
+        self._carry_out(headers, report)
+
+    def follow(self, headers: Sequence[Header]) -> None:
+        """Take part in the other ranks' call, from join()."""
+        self._accumulator.close()
+        self._carry_out(headers, None)
+
+    def discard_round(self) -> None:
+        with self._group.watchdog.during("step"):
+            self._strategy.discard()
+
+    @property
+    def _strategy(self) -> UpdateStrategy:
+        assert self._layouts.strategy is not None
+        return self._layouts.strategy
+
+    # Before the exchange
+
+    def _prepare(self, call: str, ignore_stale_grad: bool) -> tuple[Header, Report | None]:
+        """Copy the gradients into the flat buffer, as if all ranks were like this one."""
+        self._accumulator.close()
+        flags = Flag.FOLLOWABLE
+        if ignore_stale_grad:
+            flags |= Flag.IGNORE_STALE
+        if stop_is_requested():
+            flags |= Flag.STOP
+        if call != "allreduce_grads" and not self._accumulator.batches:
+            flags |= Flag.EMPTY
+        report, detail = None, 0
+        if not self._layouts.refresh():
+            flags |= Flag.NEW_LAYOUT
+        elif not flags & Flag.EMPTY:
+            report, own_flags, detail = self._stage_own(call)
+            flags |= own_flags
+        if call == "flush" and self._group.open_joins:
+            call = "step"  # one rank's short last window may meet another's full one
+            flags |= Flag.LAST_WINDOW
+        fingerprint, sample_count = self._fingerprint.take(), self._accumulator.sample_count
+        return Header(
+            call, self._context.trainer_id, flags, fingerprint, sample_count, detail
+        ), report
+
+    def _stage_own(self, call: str) -> tuple[Report, Flag, int]:
+        """Returns this rank's report, and the flags and the detail for its header."""
+        held, buffer = sums.sums_among(self._context.parameters), self._strategy.buffer
+        report = self._report(held)
+        buffer.stage(held)
+        if len(report.fresh) == len(self._layouts.trainable):  # the usual case
+            return report, self._strategy.begin(report.fresh, may_send=True), 0
+        detail = zlib.crc32(repr((report.fresh, report.unused_sums)).encode())
+        if call != "allreduce_grads" and report.unused_sums and not report.fresh:
+            flags = Flag.SUMMED | self._strategy.begin(report.unused_sums, may_send=False)
+            return report, flags, zlib.crc32(buffer.flat.data, detail)  # edits may differ
+        if report.unused_sums or (held and call == "allreduce_grads"):
+            return report, Flag.HAS_OLD_SUMS, detail
+        return report, self._strategy.begin(report.fresh, may_send=False), detail
+
+    def _report(self, held: dict[int, sums.Sum], with_checksums: bool = False) -> Report:
+        parameters, trainable = self._context.parameters, self._layouts.trainable
+        stale = set(self._strategy.buffer.weights.stale())
+        checksums = {
+            index: zlib.crc32(parameters[index].list_grad()[0].asnumpy().data)
+            for index in (held if with_checksums else ())
+        }
+        return Report(
+            [index for index in trainable if index not in stale] if stale else trainable,
+            [index for index, known in held.items() if known.is_unused],
+            checksums,
+            self._accumulator.sample_count,
+        )
+
+    # After the exchange
+
+    def _carry_out(self, headers: Sequence[Header], report: Report | None) -> None:
+        self.should_stop |= asks_to_stop(headers)
+        if (decision := decide(headers)) is None:
+            return
+        flags = decision.flags
+        if flags & Flag.SENT and flags & Flag.NEW_LAYOUT:
+            self.discard_round()
+            flags &= ~Flag.SENT
+        try:
+            self._align_ranks(decision)
+            if decision.needs_reports or report is None:
+                reports, gradients, flags = self._exchange_reports(headers, decision, flags)
+                counts = [other.sample_count for other in reports]
+            else:
+                gradients = combine([report], [0])
+                counts = [header.sample_count for header in headers]
+            only_sums = decision.call == "allreduce_grads"
+            sample_count = 0 if only_sums else total_samples(headers, counts, self._counting)
+            if sample_count and not flags & Flag.IGNORE_STALE:
+                self._refuse_stale(gradients.to_update)
+        except (JobError, UserWarning):
+            if flags & Flag.SENT:
+                self.discard_round()
+            raise
+        if only_sums:
+            self._publish_sums(decision, gradients)
+        else:
+            self._update(decision, flags, gradients.to_update, sample_count)
+
+    def _align_ranks(self, decision: Decision) -> None:
+        """Make sure that all ranks have the same settings, weights and layout."""
+        context, active, call = self._context, decision.active, decision.call
+        if decision.settings_differ:
+            raise self._fingerprint.explain(active, call)
+        if len(active) < self._group.size:
+            behind = self._group.rank not in active
+            catch_up(context, self._optimizer_state, active[0], behind=behind, final=False)
+            self._layouts.refresh()
+        if decision.flags & Flag.NEW_LAYOUT:
+            self._layouts.agree(active[0], call)
+        else:
+            self._layouts.check_drift(call)
+
+    def _exchange_reports(
+        self, headers: Sequence[Header], decision: Decision, flags: Flag
+    ) -> tuple[list[Report], Gradients, Flag]:
+        """The slower way, for a step in which the ranks differ. It takes two more exchanges."""
+        group, call, own_flags = self._group, decision.call, headers[self._group.rank].flags
+        is_idle = bool(own_flags & (Flag.JOINED | Flag.EMPTY)) and not self._accumulator.batches
+        held = sums.sums_among(self._context.parameters)
+        own = self._report(held, with_checksums=call == "allreduce_grads")
+        own = own._replace(fresh=[], unused_sums=[]) if is_idle else own
+        reports = [Report(*other) for other in group.allgather(own, call)]
+        gradients = combine(reports, decision.active)
+        flags &= ~Flag.NOT_FINITE
+        if not own_flags & flags & Flag.SENT:
+            buffer = self._strategy.buffer
+            buffer.stage(held)
+            buffer.wait()
+            buffer.zero(buffer.layout.segments if is_idle else self._left_out(own, held, gradients))
+            flags |= self._strategy.begin(gradients.to_update, may_send=False)
+        # Ranks that share memory read each other's buffers once this exchange is over.
+        everyones = map(Flag, group.allgather(int(flags), call))
+        return reports, gradients, functools.reduce(operator.or_, everyones)
+
+    def _left_out(self, own: Report, held: dict[int, sums.Sum], gradients: Gradients) -> list[int]:
+        """The parameters for which this rank's gradient array is no part of the global gradient."""
+        left_out = []
+        for index in set(self._layouts.trainable).difference(own.fresh):
+            # With 'write', another rank's backward has replaced what one process would hold.
+            adds = self._context.parameters[index].grad_req == "add"
+            is_replaced = index in gradients.fresh and not adds
+            is_copy = index in held and not held[index].is_keeper
+            if is_replaced or (is_copy and index not in gradients.rewritten_sums):
+                left_out.append(index)
+        return left_out
+
+    def _refuse_stale(self, param_indices: Collection[int]) -> None:
+        parameters, frozen = self._context.parameters, self._layouts.frozen
+        if len(param_indices) + len(frozen) < len(parameters):
+            stale = set(range(len(parameters))).difference(param_indices, frozen)
+            raise stale_gradient_error(parameters[min(stale)].name, " on any rank")
+
+    def _publish_sums(self, decision: Decision, gradients: Gradients) -> None:
+        with self._group.watchdog.during(decision.call):
+            self._strategy.reduce(gradients.to_update)
+        changed = set(self._layouts.trainable) - gradients.equal_sums
+        self._strategy.buffer.publish(changed)
+        self._strategy.buffer.weights.mark_used()  # so that the next backward pass can be told
+        is_keeper = self._group.rank == decision.active[0]
+        for index in changed:
+            sums.note_sum(self._context.parameters[index], is_keeper, index in gradients.to_update)
+
+    def _update(
+        self, decision: Decision, flags: Flag, param_indices: set[int], sample_count: float
+    ) -> None:
+        context = self._context
+        if (loaded := self._optimizer_state.take_loaded()) is not None:
+            self._layouts.import_states(loaded)
+        if not sample_count or not param_indices:
+            if flags & Flag.SENT:
+                self.discard_round()
+            if param_indices:
+                warnings.warn("Skipped an update in which no rank had samples.", RuntimeWarning, 2)
+            self._end_window(clear=False)
+            return
+        scale = optimizers.gradient_scale(context.trainer) / sample_count
+        update = Update(param_indices, scale, decision.active[0], flags, decision.already_summed)
+        with self._group.watchdog.during(decision.call):
+            applied = self._strategy.apply(update)
+        self._end_window(clear=not applied)
+        if applied:
+            context.stats.steps += 1
+            context.stats.samples += sample_count
+        else:
+            repair_statistics(self._group, context.parameters, decision.call)
+        context.note_outcome(applied)
+
+    def _end_window(self, clear: bool) -> None:
+        buffer, parameters = self._strategy.buffer, self._context.parameters
+        for index in sums.sums_among(parameters):
+            sums.note_used(parameters[index])
+        buffer.weights.mark_used()
+        if clear or self._accumulator.length > 1:
+            buffer.clear(self._layouts.trainable)
+        elif self._layouts.unwritten_biases:
+            buffer.clear(self._layouts.unwritten_biases)
+        self._accumulator.reset()

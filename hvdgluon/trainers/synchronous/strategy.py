@@ -1,0 +1,54 @@
+"""The contract between the step and the place where the update happens."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from typing import NamedTuple
+
+from hvdgluon.comm.headers import Flag
+from hvdgluon.optim.state import StateDict, States
+from hvdgluon.tensors.gradients import GradientBuffer
+from hvdgluon.trainers.synchronous.transfers import Transfer
+
+
+class Update(NamedTuple):
+    """One update, as all ranks have agreed on it."""
+
+    param_indices: Collection[int]
+    scale: float
+    """What turns the gradient sum into the mean."""
+    leader: int
+    """The first rank that is not waiting in join()."""
+    flags: Flag
+    already_summed: bool
+    """Each rank's buffer holds the global sum."""
+
+
+class UpdateStrategy(ABC):
+    """All ranks call `discard`, `reduce`, `apply` and `import_states` together."""
+
+    name: str
+    buffer: GradientBuffer
+    transfer: Transfer | None = None
+
+    @abstractmethod
+    def begin(self, param_indices: Collection[int], may_send: bool) -> Flag:
+        """Runs before the headers are exchanged, and returns flags for this rank's."""
+
+    @abstractmethod
+    def discard(self) -> None:
+        """Complete a sum that some rank has begun, and ignore its result."""
+
+    @abstractmethod
+    def reduce(self, param_indices: Collection[int]) -> None:
+        """Leave the sum of all ranks' gradients for these parameters in the buffer."""
+
+    @abstractmethod
+    def apply(self, update: Update) -> bool:
+        """Update the weights. False, with nothing changed, if the gradient is not finite."""
+
+    @abstractmethod
+    def state_dict(self) -> StateDict: ...
+
+    @abstractmethod
+    def import_states(self, states: States) -> None:
+        """Replace the optimizer's arrays. It already has the matching attributes."""

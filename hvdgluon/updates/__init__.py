@@ -1,1 +1,0 @@
-"""Turning summed gradients into new weights, on the workers or on the servers."""

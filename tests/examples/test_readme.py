@@ -1,0 +1,63 @@
+"""The README's code runs as it stands, and the docs' links lead somewhere."""
+
+import re
+import subprocess
+
+import pytest
+from paths import ROOT
+
+README = (ROOT / "README.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", README, re.DOTALL | re.MULTILINE)
+
+
+(SCRIPT,) = blocks("python")
+# The `make` commands are what runs this test.
+COMMANDS = [line for line in "".join(blocks("sh")).splitlines() if not line.startswith("make ")]
+
+
+def run(command, script, folder):
+    (folder / "train.py").write_text(script)
+    done = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_works(command, tmp_path):
+    output = run(command, SCRIPT, tmp_path)
+    if command.startswith("hvdgluon check"):
+        assert "The update has the right size" in output
+    elif command.startswith("hvdgluon compare"):
+        assert "Fastest: hvdgluon-" in output
+    elif "train.py" in command:
+        assert output.count("loss 0.0000") == (2 if "-n 2" in command else 1)
+    else:
+        assert "Servers needed: 40" in output
+
+
+def test_undoing_the_diff_gives_a_plain_gluon_script(tmp_path):
+    script, removed = SCRIPT, ""
+    for line in blocks("diff")[0].splitlines():
+        if line.startswith("-"):
+            removed = line[1:]
+        else:
+            assert script.count(line[1:]) == 1
+            script, removed = script.replace(line[1:], removed), ""
+    assert "hg" not in script
+    assert run("python train.py", script, tmp_path) == "loss 0.0000\n"
+
+
+def test_links_lead_to_files_and_headings():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+    pages = [ROOT / "README.md", *ROOT.glob("[a-z]*/*.md"), *ROOT.glob("notebooks/*.ipynb")]
+    for page in pages:
+        for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {name}#{anchor}"

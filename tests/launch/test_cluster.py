@@ -1,0 +1,283 @@
+"""Jobs across two network namespaces, each behind a real sshd with throwaway keys."""
+
+import contextlib
+import json
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+import scripts
+from conformance.world import World
+from needs import missing, need_lab
+from paths import TESTS
+
+from hvdgluon.launch.lab import Lab
+
+pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
+
+RUN = [sys.executable, "-m", "hvdgluon", "run"]
+LAUNCH = [sys.executable, str(TESTS.parent / "launch.py")]
+FIRST, SECOND, HUB = "198.18.0.1", "198.18.0.2", "198.18.0.254"
+LAUNCHERS = pytest.mark.parametrize("launcher", ["ssh", "mpi"])
+
+
+class Site:
+    """Two hosts, and a hub from which the launcher runs."""
+
+    def __init__(self, lab, folder):
+        self.lab, self.folder = lab, folder
+        self.hostfile = folder / "hosts"
+        # Not in the order of their addresses, which is the order that ps-lite would choose.
+        self.hostfile.write_text(f"root@{SECOND}:2222 slots=2\n{FIRST}:2222 slots=2\n")
+
+    def start(self, *arguments, program=RUN, hosts=None, on=HUB, cwd=None):
+        reach = ["-H", hosts or self.hostfile, "--ssh-options", f"-F {self.folder}/ssh_config"]
+        root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+        return self.lab.namespaces[on].call(
+            lambda: subprocess.Popen(
+                [*program, *reach, *arguments],
+                env=os.environ | root,
+                cwd=cwd or TESTS,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+        )
+
+    def run(self, *arguments, **settings):
+        return finish(self.start(*arguments, **settings))
+
+    def listen(self, address, port):
+        return self.lab.namespaces[address].call(lambda: socket.create_server(("", port)))
+
+
+def finish(launcher):
+    try:
+        out, err = launcher.communicate(timeout=150)
+    finally:
+        launcher.kill()
+    return subprocess.CompletedProcess(launcher.args, launcher.returncode, out, err)
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    need_lab()
+    sshd = shutil.which("sshd", path="/usr/sbin:/usr/bin")
+    if not (sshd and all(map(shutil.which, ["ssh", "mpirun", "rsync"])) and os.getuid() == 0):
+        missing("These need root, openssh-server, openssh-client, openmpi-bin and rsync.")
+    folder = tmp_path_factory.mktemp("site")
+    for key in ("host_key", "key"):
+        subprocess.run(
+            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True
+        )
+    (folder / "known_hosts").write_text("* " + (folder / "host_key.pub").read_text())
+    (folder / "ssh_config").write_text(
+        f"IdentityFile {folder}/key\nIdentitiesOnly yes\nIdentityAgent none\n"
+        f"UserKnownHostsFile {folder}/known_hosts\nKexAlgorithms curve25519-sha256\n"
+    )
+    # Its own HOME keeps the user's login scripts out. The mark lets conftest.py find leaks.
+    (folder / "sshd_config").write_text(
+        f"Port 2222\nHostKey {folder}/host_key\nAuthorizedKeysFile {folder}/key.pub\n"
+        "StrictModes no\nUsePAM no\nPasswordAuthentication no\nPidFile none\nPermitUserRC no\n"
+        f"SetEnv HOME={folder} HVDGLUON_TEST_RUN={os.environ['HVDGLUON_TEST_RUN']}\n"
+    )
+    os.makedirs("/run/sshd", exist_ok=True)  # sshd insists on this empty folder
+    with contextlib.closing(Lab(2, None)) as lab, contextlib.ExitStack() as servers:
+        for address in (FIRST, SECOND):
+            log = folder / f"sshd-{address}.log"
+            command = [sshd, "-D", "-f", folder / "sshd_config", "-E", log]
+            server = lab.namespaces[address].call(lambda c=command: subprocess.Popen(c))
+            servers.enter_context(server)
+            servers.callback(server.terminate)
+            while not (log.exists() and "listening" in log.read_text()):
+                assert server.poll() is None, log.read_text()
+                time.sleep(0.02)
+        yield Site(lab, folder)
+
+
+def by_rank(result):
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line.partition("] ")[2]) for line in sorted(result.stdout.splitlines())]
+
+
+def await_gone(processes):
+    deadline = time.monotonic() + 30
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, f"{process.cmdline()} outlived the job"
+                time.sleep(0.05)
+
+
+def is_server(process):
+    with contextlib.suppress(psutil.Error):
+        is_keeper = any(word.endswith("keeper.py") for word in process.cmdline())
+        return not is_keeper and process.environ().get("DMLC_ROLE") == "server"
+    return False
+
+
+def start_sleepers(site, *flags):
+    """The launcher, and each worker's daemon in rank order."""
+    launcher = site.start("-n", "4", *flags, "sh", "-c", "setsid sleep 170 & echo $!; wait")
+    lines = sorted(launcher.stdout.readline() for _ in range(4))
+    return launcher, [psutil.Process(int(line.split()[-1])) for line in lines]
+
+
+TRAIN = """
+import os, pickle, sys
+from conformance.world import World
+world = World(4, sys.argv[1], {})
+job, weights = world.job, world.fit()
+place = (job.rank, job.local_rank, job.local_size, os.readlink("/proc/self/ns/net"))
+with open(world.path(f"rank-{job.rank}"), "wb") as file:
+    pickle.dump((place, weights), file)
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "launcher"), [("horovod", "ssh"), ("kvstore", "ssh"), ("horovod", "mpi")]
+)
+def test_two_hosts_of_two_ranks_keep_the_promise(site, tmp_path, backend, launcher):
+    flags = ["-n", "4", "--backend", backend, "--launcher", launcher]
+    result = site.run(*flags, "python", "-c", TRAIN, tmp_path)
+    assert result.returncode == 0, result.stderr
+    ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(4)]
+    second, first = (
+        os.readlink(f"/proc/self/fd/{site.lab.namespaces[address].descriptor}")
+        for address in (SECOND, FIRST)
+    )
+    expected = [(0, 0, 2, second), (1, 1, 2, second), (2, 0, 2, first), (3, 1, 2, first)]
+    assert [place for place, _ in ranks] == expected
+    reference = World(4, tmp_path)
+    for index, trained in enumerate(reference.fit()):
+        assert not np.allclose(trained, reference.initial[index])
+        np.testing.assert_allclose(ranks[0][1][index], trained, atol=1e-5)
+        assert all(np.array_equal(weights[index], ranks[0][1][index]) for _, weights in ranks)
+
+
+@LAUNCHERS
+def test_arguments_and_variables_arrive_unchanged(site, launcher):
+    words = ["a b", "$HOME", "`id`", "'\"", "", "-n", ":", "é\n\\", "*"]
+    code = (
+        "import json, os, sys; e = os.environ\n"
+        "print(json.dumps([sys.argv[1:], e['A'], e['HOROVOD_HOSTNAME'], e['HOROVOD_GLOO_IFACE']]))"
+    )
+    flags = ["-n", "3", "--launcher", launcher, "--env", "A=$x 'y"]
+    result = site.run(*flags, "python", "-c", code, *words)
+    assert by_rank(result) == [[words, "$x 'y", host, "eth0"] for host in (SECOND, SECOND, FIRST)]
+
+
+@LAUNCHERS
+def test_the_secret_is_on_no_command_line_and_a_killed_server_is_named(site, launcher):
+    script = "echo $KVSTORE_SECRET $$; sleep 170"
+    flags = ["-n", "1", "-s", "1", "--launcher", launcher]
+    running = site.start(*flags, "sh", "-c", script, program=LAUNCH)
+    *_, secret, worker = running.stdout.readline().split()
+    assert len(secret) == 64
+    _keeper, agent, *_ = psutil.Process(int(worker)).parents()
+    while not (servers := [p for p in agent.children(recursive=True) if is_server(p)]):
+        time.sleep(0.05)
+    commands = [" ".join(p.info["cmdline"] or []) for p in psutil.process_iter(["cmdline"])]
+    assert any(script in command for command in commands)
+    assert not any(secret in command for command in commands)
+    servers[0].kill()
+    assert f"server 0 on {SECOND}:2222 was killed by SIGKILL" in finish(running).stderr
+
+
+@LAUNCHERS
+def test_no_remote_process_outlives_a_killed_launcher(site, launcher):
+    running, daemons = start_sleepers(site, "--launcher", launcher)
+    transports = psutil.Process(running.pid).children(recursive=True)
+    running.kill()
+    finish(running)
+    await_gone(daemons + transports)
+
+
+@LAUNCHERS
+def test_a_lost_host_is_named(site, launcher):
+    running, daemons = start_sleepers(site, "--launcher", launcher)
+    _shell, _keeper, agent, *_ = daemons[2].parents()
+    agent.kill()
+    assert f"worker 2 on {FIRST}:2222 was lost" in finish(running).stderr
+    await_gone(daemons)
+
+
+def test_a_remote_failure_restarts_the_job_and_sigterm_gives_time_to_save(site):
+    script = """
+        case $HVDGLUON_RESTART_COUNT$HVDGLUON_RANK in 02) exit 3;; 0?) sleep 170;; esac
+        trap 'sleep 2.5; echo saved; exit' TERM; echo ready; sleep 170 & wait
+    """
+    running = site.start("-n", "3", "--max-restarts", "5", "sh", "-c", script)
+    assert all("ready" in running.stdout.readline() for _ in range(3))
+    running.terminate()
+    result = finish(running)
+    assert (result.returncode, result.stdout.count("saved")) == (143, 3)
+    assert f"worker 2 on {FIRST}:2222 exited with status 3" in result.stderr
+    assert result.stderr.count("Restart") == 1
+
+
+def test_a_remote_worker_that_never_joins_is_named(site):
+    code = """
+import http.client, os, time
+if os.environ["HOROVOD_RANK"] == "0":  # the first thing that hvd.init() does
+    meeting = (os.environ[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
+    store = http.client.HTTPConnection(":".join(meeting))
+    store.request("PUT", "/global/0", b"address")
+if os.environ["HOROVOD_RANK"] != "2":
+    time.sleep(170)
+"""
+    result = site.run("-n", "3", "python", "-c", code)
+    assert f"worker 2 on {FIRST}:2222 exited with status 0 while" in result.stderr
+
+
+def test_the_job_runs_in_a_copy_of_the_working_folder(site, tmp_path):
+    source, copy = tmp_path / "source", tmp_path / "new" / "it's a $copy*"
+    source.mkdir()
+    (source / "train.py").write_text("import json, os; print(json.dumps(os.getcwd()))")
+    result = site.run("-n", "3", "--sync-dst-dir", copy, "python", "train.py", cwd=source)
+    assert by_rank(result) == [str(copy)] * 3
+
+
+@pytest.mark.parametrize(
+    ("lines", "flags", "words"),
+    [
+        (f"{FIRST}:4", [], ["Connection refused", f"write: {FIRST} slots=4"]),
+        (f"{SECOND}:2223", ["--launcher", "mpi"], [f"Could not start the job on {SECOND}:2223"]),
+        (f"{FIRST}:2222", ["--remote-python", "/no/python"], ["/no/python", "--remote-python"]),
+        (f"{FIRST}:2222", ["--port", "4000"], ["port 4000", "in use", "another --port"]),
+        (f"localhost:2222\n{SECOND}:2222", [], ["localhost:2222 resolves to a loopback"]),
+        (f"{FIRST}:2222\n{SECOND}:2222", ["--interface", "ib0"], ["'ib0'", "eth0 (198.18.0."]),
+    ],
+)
+def test_a_host_that_cannot_take_part_is_named_with_the_cure(site, tmp_path, lines, flags, words):
+    (tmp_path / "hosts").write_text(lines)
+    with site.listen(FIRST, 4000):
+        flags = ["-n", "2", "--max-restarts", "1", *flags]
+        result = site.run(*flags, "true", hosts=tmp_path / "hosts", on=FIRST)
+    assert result.returncode in (1, 2)
+    assert all(word in result.stderr for word in words), result.stderr
+    assert "Traceback" not in result.stderr
+    assert "Restart" not in result.stderr
+
+
+def test_a_script_is_checked_and_compared_on_the_hosts(site, tmp_path):
+    note_host = "import os; open(f'ran-{size}-{rank}', 'w').write(os.readlink('/proc/self/ns/net'))"
+    scripts.write(tmp_path, "horovod", before=note_host)
+    hosts = tmp_path / "hosts"
+    hosts.write_text(f"{FIRST}:2222 slots=1\n{SECOND}:2222 slots=1\n")
+    compare = [sys.executable, "-m", "hvdgluon", "compare"]
+    done = site.run("--steps=8", "python", "train.py", program=compare, hosts=hosts, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = json.loads((tmp_path / "results" / "results.json").read_text())
+    names = ["reference", "stock-horovod", "hvdgluon-horovod", "hvdgluon-kvstore"]
+    assert [(run["name"], run["error"]) for run in results["runs"]] == [(n, None) for n in names]
+    assert (results["check"]["step_scale"], len(results["hosts"])) == (1, 2)
+    assert (tmp_path / "ran-2-0").read_text() != (tmp_path / "ran-2-1").read_text()
+    assert "On your hosts" in done.stdout

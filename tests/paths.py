@@ -1,0 +1,5 @@
+from pathlib import Path
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+SAMPLES = TESTS / "samples"

@@ -1,0 +1,392 @@
+import io
+import json
+import math
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import needs
+import pytest
+from paths import SAMPLES
+from rich.console import Console
+
+from hvdgluon.cli.compare import compare as compare_here
+from hvdgluon.errors import UsageError
+from hvdgluon.tools.measure.compare import earlier
+from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload
+from hvdgluon.tools.measure.compare.comparison import run_comparison
+from hvdgluon.tools.measure.compare.figures import block_rates, time_spent, without_evaluations
+from hvdgluon.tools.measure.compare.results import read_results, write_results
+from hvdgluon.tools.measure.compare.settings import (
+    Training,
+    evaluated_steps,
+    parse_modes,
+    plan_runs,
+)
+from hvdgluon.tools.measure.compare.table import print_table
+from hvdgluon.tools.measure.compare.workload import Observer
+from hvdgluon.tools.measure.compare.workspace import Workspace
+from hvdgluon.tools.measure.laps import Laps
+
+SAMPLE = SAMPLES / "results-1.json"
+ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
+NAMES = ["reference", *ENGINE_RUNS, "hvdgluon-shared"]
+TRAINING = Training("mlp", "digits", epochs=1, batch_size=64, learning_rate=0.03, seed=0)
+
+USER_CODE = """
+import os
+import numpy as np
+from mxnet.gluon import nn
+def data():
+    x = np.random.normal(size=(200, 5))
+    return x, x[:, 0] > 0
+def model(classes):
+    if os.environ.get("HOROVOD_SIZE") == "1":
+        raise RuntimeError("[bold]no ring[/bold]")
+    net = nn.HybridSequential()
+    net.add(nn.Dense(8), nn.BatchNorm(), nn.Dense(classes))
+    return net
+"""
+
+
+def compare(*options, cwd):
+    command = ["hvdgluon", "compare", *options]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280)
+
+
+@pytest.fixture(scope="module")
+def comparison(tmp_path_factory):
+    """Two workers cannot halve a batch of 63, so every trainer must weight its ranks rightly."""
+    folder = tmp_path_factory.mktemp("compare")
+    done = compare("--epochs", "6", "--batch-size", "63", "--out", "out[x]", cwd=folder)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout, json.loads((folder / "out[x]" / "results.json").read_text())
+
+
+def test_the_table_and_the_file_list_every_run(comparison):
+    printed, results = comparison
+    assert results["format"] == 1
+    assert [run["name"] for run in results["runs"]] == NAMES
+    assert [(r["backend"], r["stock"], r["workers"], r["servers"]) for r in results["runs"]] == [
+        ("local", True, 1, 0),
+        ("horovod", True, 2, 0),
+        ("kvstore", True, 2, 1),
+        ("horovod", False, 2, 0),
+        ("kvstore", False, 2, 1),
+        ("horovod", False, 2, 0),
+    ]
+    assert all(name in printed for name in [*NAMES, "out[x]"])
+
+
+def test_only_the_shared_memory_row_bypasses_the_engines(comparison):
+    *stock, horovod, kvstore, shared = (run["path"] for run in comparison[1]["runs"])
+    assert stock == [None] * 3
+    assert ["shared" in path for path in (horovod, kvstore, shared)] == [False, False, True]
+
+
+def test_separate_hosts_have_no_shared_memory_row():
+    assert [run.name for run in plan_runs([2], [1], [1e8])] == ENGINE_RUNS
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_each_run_learns_what_the_reference_learns(comparison, name):
+    runs = {run["name"]: run for run in comparison[1]["runs"]}
+    run, history = runs[name], runs[name]["history"]
+    assert run["error"] is None
+    assert run["accuracy"] >= 0.95
+    assert run["max_weight_error"] < 1e-5
+    assert (run["max_weight_error"] > 0) == (name != "reference")  # rounding proves a real sum
+    assert run["samples_per_second"] == pytest.approx(63_000 / run["step_ms"])
+    assert [epoch["samples"] for epoch in history] == [22 * 63 * n for n in range(1, 7)]
+    assert 0 < history[0]["elapsed_seconds"] < history[-1]["elapsed_seconds"]
+    assert history[0]["loss"] == pytest.approx(runs["reference"]["history"][0]["loss"], rel=1e-3)
+    assert history[-1]["loss"] < history[0]["loss"] / 5
+    slowest, fastest = run["samples_per_second_range"]
+    assert slowest <= run["samples_per_second"] <= fastest
+    assert min(run["time_ms"].values()) >= 0
+    assert ("communicate" in run["time_ms"]) != run["stock"]
+
+
+def test_the_kernel_counts_each_runs_bytes(comparison):
+    size = 4 * comparison[1]["parameters"]
+    runs = {run["name"]: run for run in comparison[1]["runs"]}
+    for name in ENGINE_RUNS:
+        for direction in ("bytes_sent", "bytes_received"):
+            assert runs[name][direction] == pytest.approx(size, rel=0.1), name
+        loads = [2 * size] * runs[name]["servers"]
+        assert runs[name]["server_bytes"] == pytest.approx(loads, rel=0.1)
+    assert runs["hvdgluon-shared"]["bytes_sent"] < size / 20
+
+
+@pytest.mark.system
+def test_the_other_modes_learn_behind_links_and_beside_a_straggler(tmp_path):
+    needs.need_lab()
+    modes = "server-update,fp16,async,EASGD,redis"
+    options = ["--servers=2", "--bandwidth=1Gbit", "--straggler=3", "--epochs=3", "--modes", modes]
+    done = compare(*options, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    results = read_results(tmp_path / "results" / "results.json")
+    runs, size = {run.mode: run for run in results.runs}, 4 * results.parameters
+    assert min(run.accuracy for run in results.runs) > 0.85
+    assert runs["server-update"].path.startswith("kvstore-servers")
+    assert runs["server-update"].max_weight_error < 1e-5 < runs["async"].max_weight_error
+    assert runs["server-update"].server_bytes == pytest.approx([size, size], rel=0.1)
+    assert runs["fp16"].bytes_sent == pytest.approx(size / 2, rel=0.1)
+    assert runs["easgd"].bytes_sent == pytest.approx(size / 4, rel=0.25)
+    assert runs["redis"].server_bytes == pytest.approx([2 * size], rel=0.1)
+    for mode in ("async", "redis"):  # each share of each batch was pushed once
+        assert sum(runs[mode].staleness.values()) == 3 * 22 * 2
+    assert "On 1Gbit links" in (tmp_path / "results" / "report.html").read_text()
+
+
+def test_an_interrupted_comparison_goes_on_from_its_finished_runs(tmp_path):
+    options, path = ["--epochs=1", "--modes=server-update"], tmp_path / "results" / "results.json"
+    command = ["hvdgluon", "compare", *options]
+    # Under a shell's &, this process and its children would ignore SIGINT.
+    heed = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.PIPE, text=True, **heed
+    ) as first:
+        assert any(line.startswith("[2/2]") for line in first.stderr)
+        first.send_signal(signal.SIGINT)
+        assert "The same command goes on" in (said := first.stderr.read())
+    assert (first.returncode, "Traceback" in said) == (130, False)
+    before = read_results(path)
+    assert (len(before.runs), before.unfinished) == (1, 1)
+    assert "Unfinished" in path.with_name("report.html").read_text()
+
+    assert "Kept 1 finished" in compare(*options, cwd=tmp_path).stderr
+    after = read_results(path)
+    assert (after.runs[0], after.unfinished) == (before.runs[0], 0)
+    assert 0 < after.runs[1].max_weight_error < 1e-5
+    assert sorted(file.name for file in path.parent.iterdir()) == ["report.html", "results.json"]
+
+
+def test_runs_of_other_conditions_are_set_aside_and_not_reused(tmp_path):
+    path, results = tmp_path / "results.json", read_results(SAMPLE)
+    results.runs[2] = replace(results.runs[2], error="failed")
+    write_results(results, path)
+    runs = plan_runs([2, 4], [1])
+    kept = earlier.finished_runs(path, results, runs)
+    assert [run.name for run in kept.values()] == [f"{ENGINE_RUNS[n]} w2" for n in (0, 2, 3)]
+    for change in ({"fingerprint": "other"}, {"cores": 9}, {"training": replace(TRAINING, seed=1)}):
+        assert earlier.finished_runs(path, replace(results, **change), runs) == {}
+    assert earlier.set_aside(path, kept=4) is None
+    (tmp_path / "report.html").write_text("earlier")
+    assert earlier.set_aside(path, kept=3).read_bytes() == path.read_bytes()
+    assert (tmp_path / "report.1.html").read_text() == "earlier"
+    path.write_text('{"format": 2}')
+    assert earlier.set_aside(path, kept=0).name == "results.2.json"
+
+
+@pytest.mark.parametrize(
+    ("edit", "reason"),
+    [
+        ({"samples_per_second": "fast"}, "samples_per_second cannot be 'fast'"),
+        ({"step_ms": math.nan}, "step_ms cannot be nan"),
+        ({"workers": [2]}, "workers cannot be [2]"),
+        ({"backend": "mpi"}, "backend cannot be 'mpi'"),
+        ({"history": [{"epoch": 1, "loss": "low"}]}, "loss cannot be 'low'"),
+        ({"samples_per_second": None}, None),
+        ({"samples_per_second_range": [2, 1]}, None),
+        ({"time_ms": {"other": 1}}, None),
+        ({"staleness": {"old": 1}}, None),
+    ],
+)
+def test_an_edited_run_is_measured_again(tmp_path, edit, reason):
+    path, planned = tmp_path / "results.json", read_results(SAMPLE)
+    document = json.loads(SAMPLE.read_text())
+    document["runs"][1] |= edit
+    path.write_text(json.dumps(document))
+    kept = earlier.finished_runs(path, planned, plan_runs([2], [1]))
+    assert len(kept) == (0 if reason else 3)
+    assert earlier.obstacle(path, planned) == (reason and f"they cannot be read ({reason})")
+    assert earlier.set_aside(path, kept=1 + len(kept) if kept else 0)
+
+
+def test_it_says_why_earlier_runs_are_not_kept():
+    planned = replace(read_results(SAMPLE), threads_per_rank=7)
+    assert earlier.obstacle(SAMPLE, planned) == "threads_per_rank was 1 and is now 7"
+
+
+def test_a_hang_up_of_a_short_fresh_comparison_leaves_a_report(tmp_path, monkeypatch, capsys):
+    def measure(_, run, *__):
+        if run.backend != "local":
+            assert callable(signal.getsignal(signal.SIGHUP))
+            signal.raise_signal(signal.SIGHUP)
+        return read_results(SAMPLE).runs[0]
+
+    monkeypatch.setattr(BuiltInWorkload, "measure", measure)
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="129"):
+            compare_here(epochs=1, batch_size=500, out=tmp_path, fresh=True)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    assert "goes on if you leave out --fresh" in capsys.readouterr().err
+    assert "Too few steps were timed (1)" in (tmp_path / "report.html").read_text()
+
+
+def test_lists_make_one_run_for_each_setting_that_differs():
+    runs = plan_runs([4, 1, 4], [1, 2], [None, 1e8], parse_modes(["all"]))
+    assert len({run.name for run in runs}) == len({run.setting for run in runs}) == len(runs) == 78
+    assert {"hvdgluon-kvstore w4 s2 100Mbit", "hvdgluon-redis w1"} < {run.name for run in runs}
+    assert not any(run.stock for run in plan_runs([2], [1], stock=False))
+    assert parse_modes(["Server-side update", "compression", "FP16"]) == [
+        "server-update",
+        "fp16",
+        "powersgd",
+    ]
+
+
+def test_a_few_long_epochs_are_also_evaluated_within():
+    assert evaluated_steps(2, 100) == [33, 66, 100, 133, 166, 200]
+    assert evaluated_steps(2, 22) == [22, 44]
+    assert evaluated_steps(7, 1000) == list(range(1000, 7001, 1000))
+
+
+def test_each_share_of_a_batch_is_claimed_once(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        claims = pool.map(lambda _: list(Workspace(tmp_path).claim(0, 5000)), range(4))
+    assert sorted(number for own in claims for number in own) == list(range(5000))
+
+
+def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    code = tmp_path / "own_comparison.py"
+    code.write_text(USER_CODE)
+    training = replace(TRAINING, model=f"{code}:model", data=f"{code}:data")
+
+    runs = [plan_runs([1], [1])[0], replace(plan_runs([2], [1])[0], name="next")]
+
+    results = run_comparison(BuiltInWorkload(training, runs), tmp_path)
+
+    _, failed, following = results.runs
+    assert failed.step_ms is None
+    assert following.error is None
+    assert following.max_weight_error > 1e-5  # batch norm
+    assert read_results(tmp_path / "results.json") == results
+    console = Console(file=io.StringIO(), markup=False)
+    print_table(results, console)
+    for text in ("stock-horovod failed", "[bold]no ring[/bold]", "has batch norm"):
+        assert text in console.file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--data", "digit"], "Did you mean digits"),
+        (["--model", "absent:net"], "no module 'absent'"),
+        (["--workers", "0"], "--workers takes whole numbers from 1"),
+        (["--servers", "1,,2"], "--servers takes whole numbers"),
+        (["--modes", "sync,asink"], "There is no mode 'asink'"),
+        (["--straggler", "0.5"], "how many times slower"),
+        (["--workers", "3", "--batch-size", "2"], "Raise --batch-size"),
+        (["--bandwidth", "fast"], "100Mbit"),
+        (["--steps", "5"], "--steps is for a script"),
+        (["--epochs", "1", "--", "python", "train.py"], "--epochs is for built-in models"),
+        (["--", "python", "absent.py"], "There is no script absent.py"),
+        (["--", "bash", "train.sh"], "There is no Python script"),
+        (["--steps", "0", "--", "python", "-c", "pass"], "--steps must be from 1"),
+        (["-H", "a:2", "--modes", "redis"], "without a password"),
+        (["--lr", "nan"], "--lr must be a positive number"),
+    ],
+)
+def test_bad_input_fails_before_any_run(tmp_path, options, message):
+    done = compare(*options, cwd=tmp_path)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert len(done.stderr.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="Choose another --out"):
+        run_comparison(BuiltInWorkload(TRAINING, []), tmp_path / "file", observer=pytest.fail)
+    (tmp_path / "report.html").mkdir()
+    with pytest.raises(UsageError, match="is not a file"):
+        run_comparison(BuiltInWorkload(TRAINING, []), tmp_path, observer=pytest.fail)
+    with pytest.raises(UsageError, match="Lower --batch-size"):
+        run_comparison(
+            BuiltInWorkload(replace(TRAINING, batch_size=5000), []), tmp_path, observer=pytest.fail
+        )
+
+
+def test_rank_0_times_a_synchronous_run_and_each_rank_its_own_part_of_another():
+    def rank(*seconds):
+        return Laps(list(seconds), [8] * len(seconds))
+
+    assert block_rates([rank(1, 2), rank(9, 2)], synchronous=True) == [16, 8]
+    assert block_rates([rank(1, 2), rank(8), rank()], synchronous=False) == [9, 5]
+
+
+def test_the_time_of_the_last_rank_to_arrive_is_the_engines_and_not_a_wait():
+    def rank(*waits):
+        parts = {"wait": list(waits), "communicate": [0.001] * 2, "update": [0.002] * 2}
+        return Laps([0.02] * 2, [8] * 2, parts, compute_seconds=0.005)
+
+    spent = time_spent([rank(0.010, 0.004), rank(0.006, 0.009)], synchronous=True)
+    expected = {"wait": 2, "communicate": 6, "update": 2, "compute": 5, "other": 5}
+    assert spent == pytest.approx(expected)
+
+
+def test_steps_around_an_evaluation_are_left_out_on_all_ranks():
+    ranks = [Laps([1, 9, 2, 3], [8] * 4, interrupted=[1]), Laps([1, 2, 9, 3], [8] * 4)]
+    assert [laps.seconds for laps in without_evaluations(ranks)] == [[1, 3]] * 2
+
+
+def test_one_process_alone_gets_all_the_cores(comparison):
+    results = comparison[1]
+    threads = [run["threads"] for run in results["runs"]]
+    assert threads == [results["cores"]] + [max(1, results["cores"] // 2)] * 5
+
+
+def test_a_second_comparison_is_kept_out_of_a_folder_in_use(tmp_path):
+    class Intruder(Observer):
+        def start(self, *_):
+            second = compare("--epochs=1", "--out", str(tmp_path), cwd=tmp_path)
+            assert (second.returncode, "Another comparison is writing" in second.stderr) == (
+                2,
+                True,
+            )
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        run_comparison(BuiltInWorkload(TRAINING, []), tmp_path, observer=Intruder())
+
+
+@pytest.mark.parametrize(
+    "name", ["results-1-script.json", "results-1.json", "results-1-sweep.json"]
+)
+def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
+    def holds(new, old):
+        if isinstance(old, dict):
+            return all(holds(new[key], value) for key, value in old.items())
+        return (
+            len(new) == len(old) and all(map(holds, new, old)) if type(old) is list else new == old
+        )
+
+    sample = SAMPLE.with_name(name)
+    write_results(read_results(sample), tmp_path / "results.json")
+    assert holds(
+        json.loads((tmp_path / "results.json").read_text()), json.loads(sample.read_text())
+    )
+    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+
+
+def test_a_non_finite_figure_is_written_as_null(tmp_path):
+    results = read_results(SAMPLE)
+    results.runs[0] = replace(results.runs[0], accuracy=math.nan, max_weight_error=math.inf)
+    write_results(results, tmp_path / "results.json")
+    run = json.loads((tmp_path / "results.json").read_text())["runs"][0]
+    assert (run["accuracy"], run["max_weight_error"]) == (None, None)
+
+
+@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "format 2"), ("[", "Cannot read")])
+def test_another_file_is_refused(tmp_path, text, message):
+    (tmp_path / "results.json").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        read_results(tmp_path / "results.json")

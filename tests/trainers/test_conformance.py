@@ -1,0 +1,169 @@
+"""The promise: every engine and path takes the steps of one process running gluon.Trainer.
+
+Starting a job costs seconds, so each setting runs all cases in one job.
+"""
+
+import functools
+import tempfile
+import traceback
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from conformance.world import CHECKS, PARITY, World, mlp
+from needs import need_lab
+
+import hvdgluon as hg
+from hvdgluon.comm.job import current_group
+
+
+@dataclass
+class Setting:
+    backend: str
+    workers: int
+    path: str
+    """What trainer.stats must name for plain SGD."""
+    servers: int | None = None
+    options: dict = field(default_factory=dict)
+    env: dict = field(default_factory=dict)
+    stock_servers: bool = False
+    lab_hosts: tuple[int, ...] = ()
+    all_cases: bool = False
+
+
+ENGINE = {"HVDGLUON_SHARED_MEMORY": "0"}
+PLAIN = {"HVDGLUON_FUSED": "0"}
+ON_SERVERS = {"update_on_kvstore": True}
+SERVERS = "kvstore-servers+fused"
+# Every case runs on each path once. The other sizes run the cases that depend on the size.
+SETTINGS = {
+    "alone": Setting("local", 1, "local+fused", all_cases=True),
+    "shared-2": Setting("kvstore", 2, "shared-memory+fused"),
+    "shared-3": Setting("horovod", 3, "shared-memory+fused", all_cases=True),
+    "shared-4-plain": Setting("kvstore", 4, "shared-memory", env=PLAIN),
+    "horovod-1": Setting("horovod", 1, "local+fused"),
+    "horovod-2": Setting("horovod", 2, "horovod+fused", env=ENGINE, all_cases=True),
+    "horovod-3-plain": Setting("horovod", 3, "horovod", env=ENGINE | PLAIN),
+    "horovod-4": Setting("horovod", 4, "horovod+fused", env=ENGINE),
+    "horovod-two-hosts": Setting("horovod", 3, "shared-memory+horovod+fused", lab_hosts=(2, 1)),
+    "kvstore-1-plain": Setting("kvstore", 1, "local", env=PLAIN),
+    "kvstore-2-stock": Setting("kvstore", 2, "kvstore+fused", env=ENGINE, stock_servers=True),
+    "kvstore-3": Setting("kvstore", 3, "kvstore+fused", 2, env=ENGINE, all_cases=True),
+    "kvstore-4": Setting("kvstore", 4, "kvstore+fused", env=ENGINE),
+    "kvstore-two-hosts": Setting(
+        "kvstore", 3, "shared-memory+kvstore+fused", 2, lab_hosts=(1, 2), all_cases=True
+    ),
+    "on-servers-1": Setting("kvstore", 1, SERVERS, 1, ON_SERVERS),
+    "on-servers-2": Setting("kvstore", 2, SERVERS, 2, ON_SERVERS, ENGINE, all_cases=True),
+    "on-servers-3-plain": Setting("kvstore", 3, "kvstore-servers", 3, ON_SERVERS, PLAIN),
+    "on-servers-4": Setting("kvstore", 4, SERVERS, 1, ON_SERVERS),
+}
+AT_EVERY_SIZE = {
+    *("uneven_batches", "smaller_last_batch", "horovod_convention", "kvstore_convention"),
+    *("parameters_as_a_list", "rates_and_multipliers_change_adam", "allreduce_then_update"),
+    *("load_states_adam", "broadcast_optimizer_state_nadam", "accumulate_and_flush", "clip_norm"),
+    *("load_states_on_one_rank_alone_is_caught", "non_finite_step_is_skipped", "stale_gradients"),
+    *("join", "join_follows_active_ranks", "sparse_embedding_adam", "job_calls"),
+    *("fp16_keeps_large_and_tiny_gradients", "powersgd_trains_past_a_nan"),
+    "checkpoint",
+    "deferred_shapes_give_the_right_first_step",
+}
+
+
+def cases_of(setting):
+    cases = PARITY | CHECKS
+    assert AT_EVERY_SIZE.issubset(cases)
+    return {
+        name: case
+        for name, (case, applies, _) in cases.items()
+        if applies(setting) and (setting.all_cases or name in AT_EVERY_SIZE)
+    }
+
+
+def run_cases(setting, folder):
+    world = World(setting.workers, folder, setting.options)
+    outcomes = {"stats": world.trainer(world.initialize(mlp())).stats}
+    for name, case in cases_of(setting).items():
+        try:
+            outcomes[name] = case(World(setting.workers, folder, setting.options))
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        while not _meets_the_other_ranks():
+            pass
+    return outcomes
+
+
+def _meets_the_other_ranks():
+    """After a failure on some ranks, the others' calls fail until all have reached this one."""
+    try:
+        current_group().barrier("end of case")
+    except RuntimeError as error:
+        if "different collective calls" not in str(error):
+            raise
+        return False
+    return True
+
+
+@functools.cache
+def job_outcomes(setting_name):
+    setting = SETTINGS[setting_name]
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            return hg.spawn(
+                run_cases,
+                setting.workers,
+                setting.backend,
+                setting.servers,
+                args=(setting, folder),
+                env=setting.env,
+                stock_servers=setting.stock_servers,
+                timeout=240,
+                _lab_hosts=setting.lab_hosts or None,
+            )
+        except RuntimeError as error:
+            return str(error)
+
+
+def outcomes_of(setting_name, case):
+    if SETTINGS[setting_name].lab_hosts:
+        need_lab()
+    outcomes = job_outcomes(setting_name)
+    assert not isinstance(outcomes, str), outcomes
+    failures = [f"rank {r}: {o[case]}" for r, o in enumerate(outcomes) if isinstance(o[case], str)]
+    assert not failures, "\n".join(failures)
+    return [outcome[case] for outcome in outcomes]
+
+
+@functools.cache
+def reference(case, size):
+    with tempfile.TemporaryDirectory() as folder:
+        world = World(size, folder)
+        return PARITY[case][0](world), world.initial
+
+
+def with_marks(setting_name, *others):
+    marks = [pytest.mark.system] * bool(SETTINGS[setting_name].lab_hosts)
+    return pytest.param(setting_name, *others, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("setting", "case"),
+    [with_marks(name, case) for name, setting in SETTINGS.items() for case in cases_of(setting)],
+)
+def test_conformance(setting, case):
+    first, *others = outcomes_of(setting, case)
+    if case in CHECKS:  # it has asserted on each rank
+        return
+    expected, initial = reference(case, SETTINGS[setting].workers)
+    tolerance = PARITY[case][2]
+    for ours, theirs in zip(first, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
+    for other in others:
+        assert all(map(np.array_equal, first, other)), "the ranks' weights differ"
+    moved = max(np.abs(after - before).max() for after, before in zip(first, initial, strict=False))
+    assert moved > 50 * tolerance
+
+
+@pytest.mark.parametrize("setting", [with_marks(name) for name in SETTINGS])
+def test_the_setting_takes_the_path_that_it_stands_for(setting):
+    assert {stats["path"] for stats in outcomes_of(setting, "stats")} == {SETTINGS[setting].path}
