@@ -130,9 +130,9 @@ class Rules:
                 raise UsageError("RMSProp's centered cannot change. Pass it to a new trainer.")
             kind = _RMSPROP_CENTERED if o.centered else _RMSPROP
             return Rule(kind, *common, o.gamma1, o.gamma2, o.epsilon, _bound(o.clip_weights))
-        # Once there is a momentum buffer, MXNet overwrites it even while the momentum is 0.
+        # While the momentum is 0, MXNet's NAG overwrites its buffer and its SGD leaves it alone.
         self.has_state |= o.momentum != 0
-        if not self.has_state:
+        if not self.has_state or (isinstance(o, built_in.SGD) and o.momentum <= 0):
             return Rule(_SGD, *common)
         kind = _NAG if isinstance(o, built_in.NAG) else _SGD_MOMENTUM
         return Rule(kind, *common, max(o.momentum, 0))

@@ -53,7 +53,8 @@ def _flatten_array(value: Any, arrays: dict[str, np.ndarray], path: str) -> dict
         name += f".{len(arrays)}"
     if isinstance(value, mx.nd.NDArray):
         arrays[name] = read(value)
-        return {"$": "ndarray", "array": name, "stype": value.stype}
+        kind = {"numpy_mode": "yes"} if isinstance(value, mx.np.ndarray) else {}
+        return {"$": "ndarray", "array": name, "stype": value.stype, **kind}
     if isinstance(value, bytes):
         arrays[name] = np.frombuffer(value, np.uint8)
         return {"$": "bytes", "array": name}
@@ -92,6 +93,8 @@ def unflatten(tree: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return arrays[tree["array"]][()]
         case "ndarray":
             array = arrays[tree["array"]]
+            if "numpy_mode" in tree:
+                return mx.np.array(array, ctx=mx.cpu(), dtype=array.dtype)
             dense = mx.nd.array(array, ctx=mx.cpu(), dtype=array.dtype)
             return dense if tree["stype"] == "default" else dense.tostype(tree["stype"])
     raise ValueError(f"unknown kind of value {tree['$']!r}")

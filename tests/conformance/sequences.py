@@ -142,6 +142,7 @@ def copy_of_a_net_in_training(world):
         best = copy.deepcopy(net)
         moved_by(net, trainer, accumulate)
         assert [value(best.weight), value(net.weight)] == pytest.approx([-1, -2])
+        best.collect_params().reset_ctx(mx.cpu())  # autograd does not know a copy
         assert moved_by(best, gluon.Trainer(best.collect_params(), *SGD), 2) == -2
 
 

@@ -10,6 +10,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+from conformance import (  # noqa: F401 (importing registers the cases)
+    checkpoints,
+    compression,
+    disagreements,
+    loops,
+    models,
+    optimizers,
+    sequences,
+    states,
+)
 from conformance.world import CHECKS, PARITY, World, mlp
 from needs import need_lab
 
