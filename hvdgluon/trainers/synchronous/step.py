@@ -49,6 +49,8 @@ class Step:
         self._optimizer_state = optimizer_state
         self._counting = counting
         self._fingerprint = Fingerprint(context, layouts, optimizer_state)
+        self._may_send = True
+        """Whether to send gradients along with the headers. Not while the ranks keep differing."""
 
     def run(self, call: str, ignore_stale_grad: bool = False) -> None:
         """`call` is "step", "flush" or "allreduce_grads"."""
@@ -104,7 +106,7 @@ class Step:
         report = self._report(held)
         buffer.stage(held)
         if len(report.fresh) == len(self._layouts.trainable):  # the usual case
-            return report, self._strategy.begin(report.fresh, may_send=True), 0
+            return report, self._strategy.begin(report.fresh, self._may_send), 0
         detail = zlib.crc32(repr((report.fresh, report.unused_sums)).encode())
         if call != "allreduce_grads" and report.unused_sums and not report.fresh:
             flags = Flag.SUMMED | self._strategy.begin(report.unused_sums, may_send=False)
@@ -134,7 +136,9 @@ class Step:
         if (decision := decide(headers)) is None:
             return
         flags = decision.flags
-        if flags & Flag.SENT and flags & Flag.NEW_LAYOUT:
+        self._may_send = not decision.needs_reports or bool(flags & Flag.NEW_LAYOUT)
+        if flags & Flag.SENT and decision.needs_reports:
+            # Only some ranks have sent. Their engine must not wait while weights are compared.
             self.discard_round()
             flags &= ~Flag.SENT
         try:
@@ -183,13 +187,11 @@ class Step:
         own = own._replace(fresh=[], unused_sums=[]) if is_idle else own
         reports = [Report(*other) for other in group.allgather(own, call)]
         gradients = combine(reports, decision.active)
-        flags &= ~Flag.NOT_FINITE
-        if not own_flags & flags & Flag.SENT:
-            buffer = self._strategy.buffer
-            buffer.stage(held)
-            buffer.wait()
-            buffer.zero(buffer.layout.segments if is_idle else self._left_out(own, held, gradients))
-            flags |= self._strategy.begin(gradients.to_update, may_send=False)
+        buffer = self._strategy.buffer
+        buffer.stage(held)
+        buffer.wait()
+        buffer.zero(buffer.layout.segments if is_idle else self._left_out(own, held, gradients))
+        flags = flags & ~Flag.NOT_FINITE | self._strategy.begin(gradients.to_update, may_send=False)
         # Ranks that share memory read each other's buffers once this exchange is over.
         everyones = map(Flag, group.allgather(int(flags), call))
         return reports, gradients, functools.reduce(operator.or_, everyones)
