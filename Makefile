@@ -28,6 +28,7 @@ lint: .venv/.packages
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+	.venv/bin/lint-imports --no-cache
 
 notebooks: setup
 	$(IN_VENV) jupyter execute --inplace notebooks/*.ipynb

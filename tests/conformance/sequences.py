@@ -12,7 +12,7 @@ from mxnet.gluon import nn
 
 import hvdgluon as hg
 
-from .world import CHECKS, on_servers, several_ranks
+from .world import CHECKS, several_ranks
 
 SGD = "sgd", {"learning_rate": 1.0}
 
@@ -42,11 +42,7 @@ def moved_by(net, trainer, steps):
     return pytest.approx(value(net.weight) - before, rel=1e-5)
 
 
-def on_workers(setting):
-    return not on_servers(setting)
-
-
-@CHECKS.add(when=on_workers)
+@CHECKS.add
 def allreduce_after_each_micro_batch(world):
     net = unit()
     net.weight.grad_req = "add"
@@ -196,7 +192,7 @@ def unrelated_dropout_changes_nothing(world):
     assert draw() == without
 
 
-@CHECKS.add(when=lambda setting: several_ranks(setting) and on_workers(setting))
+@CHECKS.add(when=several_ranks)
 def two_flipped_signs_count_as_an_edit(world):
     net = nn.Dense(1, in_units=2, use_bias=False)
     net.initialize("zeros")

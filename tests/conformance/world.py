@@ -58,17 +58,18 @@ class ReferenceTrainer(gluon.Trainer):
 
     def step(self, batch_size, ignore_stale_grad=False):
         self.counts.append(batch_size)
+        self.ignore_stale_grad = ignore_stale_grad
         if len(self.counts) == self.accumulate:
-            self.flush(ignore_stale_grad)
+            self.flush()
 
-    def flush(self, ignore_stale_grad=False):
+    def flush(self):
         total, self.counts = sum(self.counts), []
         if not total:
             return
         if self.clip_norm:
             gradients = [p.grad() for p in self.trainable()]
             assert gluon.utils.clip_global_norm(gradients, self.clip_norm * total) > 0
-        super().step(total, ignore_stale_grad)
+        super().step(total, self.ignore_stale_grad)
         for parameter in self.trainable() if self.accumulate > 1 else ():
             parameter.zero_grad()
 

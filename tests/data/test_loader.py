@@ -1,5 +1,6 @@
 """DataLoader. It never communicates, so most tests build every rank's loader in one process."""
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -21,6 +22,7 @@ from hypothesis import strategies as st
 from mxnet.gluon import data as gdata
 
 import hvdgluon as hg
+from hvdgluon.data.activity import note_training_step
 from hvdgluon.errors import JobError, UsageError
 
 quick = settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -298,3 +300,77 @@ def test_the_second_loader_of_a_zip_is_shuffled_anew():
     first, second = (hg.DataLoader(np.arange(20), 5, shuffle=True) for _ in range(2))
     epochs = [[b.asnumpy().tolist() for _, b in zip(first, second, strict=False)] for _ in range(2)]
     assert epochs[0] != epochs[1]
+
+
+class ShufflesInPlace(gdata.Sampler):
+    def __init__(self):
+        self.batches = [list(range(i, i + 4)) for i in range(0, 24, 4)]
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        np.random.shuffle(self.batches)
+        return iter(self.batches)
+
+
+class KeepsAGenerator(ShufflesInPlace):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.RandomState(3)
+
+    def __iter__(self):
+        return (self.batches[i] for i in self.generator.permutation(len(self)))
+
+
+@pytest.mark.parametrize("kind", [ShufflesInPlace, KeepsAGenerator])
+def test_a_sampler_with_state_works_at_any_size_and_resumes(kind):
+    alone, pair = (loaders_of(size, 24, batch_sampler=kind()) for size in (1, 2))
+    epochs = [global_batches(alone) for _ in range(5)]
+    assert [global_batches(pair) for _ in range(5)] == epochs
+    assert epochs[0] != epochs[1] and sorted(flat(epochs[4])) == list(range(24))
+    for loaders in (loaders_of(2, 24, batch_sampler=kind()), pair):
+        for epoch in (3, 0):
+            for loader in loaders:
+                loader.load_state_dict(loader.state_dict() | {"epoch": epoch, "position": 8})
+            assert global_batches(loaders) == epochs[epoch][2:]
+            assert global_batches(loaders) == epochs[epoch + 1]
+
+
+def train_on(batches, seen):
+    for batch in batches:
+        seen.append(batch)
+        note_training_step()
+
+
+def until_an_error(loader, count):
+    with contextlib.suppress(KeyError):
+        for number, batch in enumerate(loader):
+            if number == count:
+                raise KeyError
+            yield batch
+
+
+WAYS_TO_LEAVE = [
+    islice,
+    until_an_error,
+    lambda loader, count: (batch for batch, _ in zip(loader, range(count), strict=False)),
+    lambda loader, count: (batch for _, batch in zip(range(count), loader, strict=False)),
+]
+
+
+@quick
+@given(st.integers(1, 20), st.integers(1, 5), st.sampled_from(WAYS_TO_LEAVE))
+def test_a_resume_loses_and_repeats_nothing_however_the_loop_was_left(length, count, leave):
+    whole, left, resumed = (loader_of(0, 1, length, 4, shuffle=True) for _ in range(3))
+    expected, seen = list(whole) + list(whole), []
+    train_on(leave(left, count), seen)
+    resumed.load_state_dict(left.state_dict())
+    while resumed.epoch < 2:
+        assert len(resumed)
+        train_on(resumed, seen)
+    assert seen == expected
+
+
+def test_the_length_needs_no_list_of_the_batches():
+    assert len(loader_of(1, 2, 10**15 + 1, 32, shuffle=True)) == 10**15 // 64

@@ -15,7 +15,7 @@ from conformance.world import batches, mlp, weights
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from redis_server import free_port, redis_server
+from redis_server import free_port, redis_server, wait_until
 
 import hvdgluon as hg
 from kvstore import RedisStore
@@ -187,3 +187,19 @@ def test_a_url_is_a_checkpoint_target(url, server):
     assert hg.load_checkpoint(target, net, trainer) == 2
     fit(net, trainer, data[3:])
     assert_close(weights(net), reference("adam", data))
+
+
+def test_a_failover_is_waited_out():
+    with redis_server() as (url, client):
+        net = seeded_mlp()
+        client.replicaof("127.0.0.1", free_port())
+
+        def promote():
+            wait_until(lambda: "errorstat_READONLY" in client.info("errorstats"))
+            client.replicaof("NO", "ONE")
+
+        with ThreadPoolExecutor(1) as thread:
+            promoted = thread.submit(promote)
+            hg.save_checkpoint(url, net, extra=5)
+            promoted.result()
+        assert hg.load_extra(url) == 5

@@ -158,3 +158,19 @@ sys.stderr.write("\\n")
         "[worker 1] 100%",
         "[worker 1] tty None",
     ]
+
+
+def test_too_many_workers_are_refused():
+    result = execute(*HVDGLUON, "run", "-n", "1000000000", "true")
+    assert result.returncode == 2 and "4,096" in result.stderr
+
+
+def test_ctrl_c_while_the_command_is_still_loading():
+    code = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda e, a: e == "import" and a[0] == "typer" and os.kill(os.getpid(), 2))
+from hvdgluon.cli import main
+main()"""
+    result = execute(sys.executable, "-c", code)
+    assert (result.returncode, result.stderr) == (130, "")

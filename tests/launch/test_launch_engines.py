@@ -160,3 +160,23 @@ def test_spawn_returns_results_in_rank_order_and_imports_no_engine():
 def test_spawn_explains_mistakes(fn, args, error, words):
     with pytest.raises(error, match=words):
         hg.spawn(fn, 1, "local", args=args, timeout=TIMEOUT)
+
+
+def test_a_bystander_that_hides_its_error_is_not_blamed():
+    code = """
+import atexit, os, sys, time
+import hvdgluon as hg
+job = hg.init()
+if job.rank == 1:
+    from horovod.mxnet import shutdown
+    shutdown()
+    time.sleep(1)
+    os._exit(3)
+try:
+    job.barrier()
+except RuntimeError:
+    sys.exit("error: something went wrong")
+"""
+    spec = JobSpec([sys.executable, "-c", code], 2, env={"HVDGLUON_SHARED_MEMORY": "0"})
+    with pytest.raises(ProcessFailedError, match="worker 1 exited with status 3"):
+        run_job(spec, timeout=TIMEOUT)

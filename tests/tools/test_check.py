@@ -73,6 +73,14 @@ CORRECT = {
         {"count": "len(x)", "optimizer": '"sgd", {"learning_rate": 0.1 / size}'},
     ),
     "a total that is written in": ("kvstore", {"count": 16}),
+    "an operator that sums over the batch": (
+        "horovod",
+        {"loss": "nd.softmax_cross_entropy(net(x), y)", "batch": "16 // size"},
+    ),
+    "dropout that is switched off": (
+        "horovod",
+        {"layers": DROPOUT, "loss": "autograd.set_training(False) * 0 + loss_function(net(x), y)"},
+    ),
     "time-major batches": ("kvstore", TIME_MAJOR),
     "accumulation by hand": ("kvstore", ACCUMULATE),
     "gradients scaled by hand": (
@@ -107,6 +115,20 @@ def test_a_correct_script_is_not_accused(name, tmp_path):
 
 # The kind of script, its changes, the step scale, and for each finding: kind, line and cure.
 MISTAKES = {
+    "the root of a mean, on one iterator with noise of each rank's own": (
+        "kvstore",
+        {
+            "before": "loader = [(0, 0)] * 8; data = mx.io.NDArrayIter(features, labels, 8)",
+            "each": "b = next(data); x, y = b.data[0] + rank / 100, b.label[0]",
+            "loss": f"{MEAN}.sqrt()",
+            "count": 1,
+        },
+        2,
+        [
+            ("step-size", "trainer.step", "+ trainer.step(store.num_workers)"),
+            ("same-data", "next(data)", "data[store.rank::store.num_workers]"),
+        ],
+    ),
     "the total on Horovod, without a broadcast": (
         "horovod",
         {

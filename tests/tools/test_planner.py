@@ -144,6 +144,9 @@ def test_a_detector_and_a_language_model_are_counted(tmp_path):
     (tmp_path / "own_language_model.py").write_text(LANGUAGE_MODEL)
     own = planned("--model", f"{tmp_path}/own_language_model.py:model", "--shape", "5", *cluster)
     assert own["parameters"] == 50 * 8 + 16 * (8 + 4 + 2) + 50 * (4 + 1)
+    (tmp_path / "bare.py").write_text(LANGUAGE_MODEL.replace("def begin_state", "def unused"))
+    bare = planned("--model", f"{tmp_path}/bare.py:model", "--shape", "5", *cluster)
+    assert bare["parameters"] == own["parameters"]
 
 
 def test_a_model_is_counted_and_timed():

@@ -17,6 +17,7 @@ from conformance import (  # noqa: F401 (importing registers the cases)
     loops,
     models,
     optimizers,
+    programs,
     sequences,
     states,
 )
@@ -75,7 +76,7 @@ AT_EVERY_SIZE = {
     *("load_states_on_one_rank_alone_is_caught", "non_finite_step_is_skipped", "stale_gradients"),
     *("join", "join_follows_active_ranks", "sparse_embedding_adam", "job_calls"),
     *("fp16_keeps_large_and_tiny_gradients", "powersgd_trains_past_a_nan"),
-    "checkpoint",
+    *("checkpoint", "random_programs"),
     "deferred_shapes_give_the_right_first_step",
 }
 

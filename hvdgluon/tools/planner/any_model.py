@@ -53,11 +53,13 @@ def _build(name: str, shape: Shape | None) -> Built:
 
 
 def run_forward(net: Block, batch: NDArray) -> list[NDArray]:
-    """Its outputs. A recurrent net that needs a state gets its own `begin_state`."""
-    arguments = [batch]
-    if hasattr(net, "begin_state") and _required_inputs(net) > 1:
+    """Its outputs. A recurrent net that needs a state gets its own or its layer's."""
+    arguments, blocks = [batch], [net]
+    net.apply(blocks.append)
+    recurrent = next((block for block in blocks if hasattr(block, "begin_state")), None)
+    if recurrent is not None and _required_inputs(net) > 1:
         arguments = [batch.swapaxes(0, 1)]  # Gluon's recurrent layers are time-major
-        arguments.append(net.begin_state(batch_size=len(batch), func=mx.nd.zeros))
+        arguments.append(recurrent.begin_state(batch_size=len(batch), func=mx.nd.zeros))
     return list(arrays_in(net(*arguments)))
 
 

@@ -81,7 +81,12 @@ class _Judge:
         )
 
     def _corrected_step(self, call: Message, scale: float) -> str:
-        function, (given, *rest) = call.get("function", "step"), call.get("arguments") or ["n"]
+        if not call.get("arguments"):
+            return (
+                "A library calls step() for the script. Give it a hvdgluon.Trainer, whose step() "
+                "takes each worker's own count."
+            )
+        function, (given, *rest) = call["function"], call["arguments"]
         keyword, given = (
             ("batch_size=", given[11:]) if given.startswith("batch_size=") else ("", given)
         )
@@ -173,8 +178,8 @@ class _Judge:
         draws = [_equal_draws(*ranks) for ranks in updates[1:]]
         noise = next(filter(None, draws), []) if 2 * sum(map(bool, draws)) > len(draws) else []
         drawn_shapes = [draw["shape"] for draw in noise]
-        first_step = _steps(self._together, start["trainer"])[0]
-        equal_losses = first_step[0]["loss"] == first_step[1]["loss"]
+        steps = _steps(self._together, start["trainer"])
+        equal_losses = all(one["loss"] == other["loss"] for one, other in steps)
         data = [
             slot[0][0]
             for slot in same
@@ -184,7 +189,7 @@ class _Judge:
             and (len({a["digest"] for a, _ in slot}) > 1 or equal_losses)
         ]
         if data or (not slots and equal_losses) or _load_equal_batches(*updates[-1]):
-            yield self._same_data(data[0] if data else start["call"])
+            yield self._same_data(data[0] if data else {"at": start["call"]["at"]})
             noise = [draw for draw in noise if not data or draw["shape"] != data[0]["shape"]]
         seeded = updates[-1][0]["seeded"]
         if noise:

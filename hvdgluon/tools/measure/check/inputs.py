@@ -46,6 +46,7 @@ class InputLog:
             around(kind, "__init__", self._build_loader)
             around(kind, "__iter__", self._start_loop)
         around(gluon.data.BatchSampler, "__iter__", self._sample)
+        around(mx.io.DataIter, "__next__", self._next_batch)
 
     def note_call(self, net: gluon.Block, inputs: Any, output: Any) -> None:
         first = next(arrays_in(inputs), None)
@@ -56,7 +57,8 @@ class InputLog:
             self._calls.append(call | sources.place_of_call())
             if net not in self.nets:
                 self.nets.append(net)
-                self._draws_in_net |= any(_draws({op}, a) for op, a in hybridized_operators(net))
+                operators = hybridized_operators(net) if autograd.is_training() else ()
+                self._draws_in_net |= any(_draws({name}, given) for name, given in operators)
         if net in self.nets or autograd.is_recording():
             self._outputs.update(digest(array.asnumpy()) for array in arrays_in(output))
 
@@ -64,7 +66,9 @@ class InputLog:
         if not _draws(names, attributes):
             return
         if names & {"Dropout", "RNN"}:
-            self._draws_in_net |= autograd.is_recording()
+            self._draws_in_net |= autograd.is_recording() and (
+                autograd.is_training() or attributes.get("mode") == "always"
+            )
         elif isinstance(output, NDArray) and len(self._draws) < _MOST_DRAWS:
             self._note_draw("mx", output.asnumpy())
 
@@ -129,6 +133,16 @@ class InputLog:
                 values = first.asnumpy() if isinstance(first, NDArray) else np.asarray(first)
                 noted.append([len(batch), digest(values) if values.dtype.kind in "fiu" else None])
             yield batch
+
+    def _next_batch(self, take: Any, iterator: Any) -> Any:
+        batch = take(iterator)
+        if iterator not in self._loaders:
+            self._loaders[iterator] = {"at": sources.place_of_call()["at"], "batches": []}
+        self._looping = self._loaders[iterator]
+        first = next(arrays_in(getattr(batch, "data", ())), None)
+        if first is not None and len(noted := self._looping["batches"]) < _MOST_BATCHES:
+            noted.append([first.shape[0], digest(first.asnumpy()[0])])
+        return batch
 
 
 def _draws(names: set[str], attributes: Mapping[str, Any]) -> bool:

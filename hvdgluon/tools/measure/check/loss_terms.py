@@ -4,6 +4,7 @@ The size of an update depends on that as much as on step()'s argument, and a los
 show it. So the linear operators between the last non-linear one and backward are followed.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,9 +39,18 @@ class Terms:
     hidden: bool = False
     """Whether there may be a factor that was not seen, such as one in a hybridized block."""
 
-    def times(self, factor: float) -> "Terms":
-        averaged = self.averaged or abs(factor) <= _LARGEST_DIVIDING_FACTOR
-        return replace(self, weight=self.weight * abs(factor), averaged=averaged)
+    def scaled(self, number: float, divides: bool) -> "Terms":
+        factor = abs(1 / number if divides and number else number)
+        terms = replace(self, weight=self.weight * factor)
+        if factor > _LARGEST_DIVIDING_FACTOR:
+            return terms
+        if divides or self._may_be_a_count(1 / factor if factor else 0):
+            return replace(terms, averaged=True)
+        return replace(terms, hidden=True)  # more likely the weight of a loss
+
+    def _may_be_a_count(self, number: float) -> bool:
+        smaller, larger = sorted((round(number), self.count))
+        return smaller > 0 and larger % smaller == 0 and math.isclose(number, round(number))
 
 
 class LossTracer:
@@ -82,11 +92,11 @@ class LossTracer:
             weight = parts[0].weight * size / inputs[0].size
             return replace(parts[0], weight=weight, averaged=parts[0].averaged or over_batch)
         if names & (_TIMES_NUMBER | _OVER_NUMBER):
-            return _scaled(parts[0], float(attributes["scalar"]), bool(names & _OVER_NUMBER))
+            return parts[0].scaled(float(attributes["scalar"]), bool(names & _OVER_NUMBER))
         if names & (_TIMES | _OVER) and inputs[0] is not inputs[1]:
             if inputs[1].size == 1:
                 factor = float(inputs[1].asnumpy().item())
-                terms = _scaled(parts[0], factor, bool(names & _OVER))
+                terms = parts[0].scaled(factor, bool(names & _OVER))
                 return replace(terms, hidden=True)  # the factor may be a loss itself
             return Terms(size, size, any(part.averaged for part in parts), hidden=True)
         if names & (_ADD | _JOIN):
@@ -99,8 +109,8 @@ class LossTracer:
                 any(part.averaged for part in parts),
                 mixed or any(part.hidden for part in parts),
             )
+        if "softmax_cross_entropy" in names:  # it sums over the batch
+            return Terms(inputs[1].size, int(inputs[1].size))
+        if size == 1 and inputs:  # such as a dot product, or the root of a mean
+            return Terms(1, 1, any(part.averaged for part in parts), hidden=True)
         return Terms(0 if "_zeros" in names else size, size)
-
-
-def _scaled(terms: Terms, number: float, divides: bool) -> Terms:
-    return terms.times(1 / number if divides and number else number)

@@ -80,6 +80,8 @@ def explain(size: StepSize, alone: Step, together: Step, start: Step, workers: i
             f" That is before {start['optimizer']}, which cancels most of a constant factor, but "
             "not against its epsilon, weight decay or clip_gradient."
         )
+    if alone["rate"] != together["rate"]:
+        text += " That leaves out the learning rate, which the script changes with the job's size."
     if _distance(together["scale"] / alone["scale"], size.scale) < _STEADY:
         return (
             f"{text} The cause is the optimizer's rescale_grad, which hvd.DistributedOptimizer "

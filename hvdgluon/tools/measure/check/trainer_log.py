@@ -40,7 +40,7 @@ class Pass:
         values = head.asnumpy().astype(np.float64)
         if head_gradient is not None:
             weights = head_gradient.asnumpy()
-            terms = replace(terms.times(float(np.abs(weights).mean())), hidden=True)
+            terms = replace(terms.scaled(float(np.abs(weights).mean()), divides=False), hidden=True)
             values = values * weights
         return Pass(head.ctx, terms, float(values.sum()))
 
