@@ -7,7 +7,6 @@ hang. A step's header also carries the sample count and the flags that the ranks
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from enum import IntFlag, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,29 +17,31 @@ _FORMAT = struct.Struct("<28sIIIdQ")
 HEADER_BYTES = _FORMAT.size
 
 
-class Flag(IntFlag):
+class Flag:
+    """Plain integers: the operators of enum.IntFlag are slow, and a step uses dozens."""
+
     NONE = 0
-    JOINED = auto()
+    JOINED = 1 << 0
     """The rank has run out of data inside join(), and follows the others' trainer calls."""
-    FOLLOWABLE = auto()
+    FOLLOWABLE = 1 << 1
     """A trainer call that joined ranks can follow."""
-    SENT = auto()
+    SENT = 1 << 2
     """The gradients are on their way already."""
-    SUMMED = auto()
+    SUMMED = 1 << 3
     """The gradients are the global sum already, after allreduce_grads()."""
-    HAS_OLD_SUMS = auto()
+    HAS_OLD_SUMS = 1 << 4
     """Some gradients still hold the result of an earlier allreduce_grads()."""
-    EMPTY = auto()
+    EMPTY = 1 << 5
     """There has been no batch since the last update."""
-    LAST_WINDOW = auto()
+    LAST_WINDOW = 1 << 6
     """flush() inside join(): this rank may have had fewer batches than the others."""
-    NEW_LAYOUT = auto()
+    NEW_LAYOUT = 1 << 7
     """The parameters no longer fit the flat buffer, or have not been compared yet."""
-    IGNORE_STALE = auto()
-    NOT_FINITE = auto()
-    EDITED_WEIGHTS = auto()
+    IGNORE_STALE = 1 << 8
+    NOT_FINITE = 1 << 9
+    EDITED_WEIGHTS = 1 << 10
     """The weights differ from those that the servers hold."""
-    STOP = auto()
+    STOP = 1 << 11
     """The rank has been sent SIGTERM."""
 
 
@@ -48,7 +49,7 @@ class Header(NamedTuple):
     call: str
     subject: int = 0
     """Which trainer, or which root."""
-    flags: Flag = Flag.NONE
+    flags: int = Flag.NONE
     fingerprint: int = 0
     """A checksum of the optimizer's settings."""
     sample_count: float = 0.0
@@ -60,10 +61,7 @@ class Header(NamedTuple):
 
 
 def unpack(rows: bytes) -> list[Header]:
-    return [
-        Header(call.rstrip(b"\0").decode(), subject, Flag(flags), *rest)
-        for call, subject, flags, *rest in _FORMAT.iter_unpack(rows)
-    ]
+    return [Header(call.rstrip(b"\0").decode(), *rest) for call, *rest in _FORMAT.iter_unpack(rows)]
 
 
 class HeaderExchange(Protocol):

@@ -21,7 +21,7 @@ class Decision(NamedTuple):
     """One of "step", "flush" and "allreduce_grads"."""
     active: list[int]
     """The ranks that are not waiting in join(). The first is the leader."""
-    flags: Flag
+    flags: int
     """Those of any active rank."""
     settings_differ: bool
     needs_reports: bool

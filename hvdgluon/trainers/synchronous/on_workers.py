@@ -27,7 +27,7 @@ class WorkerStrategy(UpdateStrategy):
         self._reducer = reducer
         self._clip_norm = clip_norm
 
-    def begin(self, param_indices: Collection[int], may_send: bool) -> Flag:
+    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
         return Flag.SENT if self._reducer.begin(may_send) else Flag.NONE
 
     def discard(self) -> None:

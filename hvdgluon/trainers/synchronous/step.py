@@ -100,7 +100,7 @@ class Step:
             call, self._context.trainer_id, flags, fingerprint, sample_count, detail
         ), report
 
-    def _stage_own(self, call: str) -> tuple[Report, Flag, int]:
+    def _stage_own(self, call: str) -> tuple[Report, int, int]:
         """Returns this rank's report, and the flags and the detail for its header."""
         held, buffer = sums.sums_among(self._context.parameters), self._strategy.buffer
         report = self._report(held)
@@ -177,8 +177,8 @@ class Step:
             self._layouts.check_drift(call)
 
     def _exchange_reports(
-        self, headers: Sequence[Header], decision: Decision, flags: Flag
-    ) -> tuple[list[Report], Gradients, Flag]:
+        self, headers: Sequence[Header], decision: Decision, flags: int
+    ) -> tuple[list[Report], Gradients, int]:
         """The slower way, for a step in which the ranks differ. It takes two more exchanges."""
         group, call, own_flags = self._group, decision.call, headers[self._group.rank].flags
         is_idle = bool(own_flags & (Flag.JOINED | Flag.EMPTY)) and not self._accumulator.batches
@@ -193,7 +193,7 @@ class Step:
         buffer.zero(buffer.layout.segments if is_idle else self._left_out(own, held, gradients))
         flags = flags & ~Flag.NOT_FINITE | self._strategy.begin(gradients.to_update, may_send=False)
         # Ranks that share memory read each other's buffers once this exchange is over.
-        everyones = map(Flag, group.allgather(int(flags), call))
+        everyones = group.allgather(flags, call)
         return reports, gradients, functools.reduce(operator.or_, everyones)
 
     def _left_out(self, own: Report, held: dict[int, sums.Sum], gradients: Gradients) -> list[int]:
@@ -225,7 +225,7 @@ class Step:
             sums.note_sum(self._context.parameters[index], is_keeper, index in gradients.to_update)
 
     def _update(
-        self, decision: Decision, flags: Flag, param_indices: set[int], sample_count: float
+        self, decision: Decision, flags: int, param_indices: set[int], sample_count: float
     ) -> None:
         context = self._context
         if (loaded := self._optimizer_state.take_loaded()) is not None:

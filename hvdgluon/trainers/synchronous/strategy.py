@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from typing import NamedTuple
 
-from hvdgluon.comm.headers import Flag
 from hvdgluon.optim.state import StateDict, States
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.trainers.synchronous.transfers import Transfer
@@ -18,7 +17,7 @@ class Update(NamedTuple):
     """What turns the gradient sum into the mean."""
     leader: int
     """The first rank that is not waiting in join()."""
-    flags: Flag
+    flags: int
     already_summed: bool
     """Each rank's buffer holds the global sum."""
 
@@ -31,7 +30,7 @@ class UpdateStrategy(ABC):
     transfer: Transfer | None = None
 
     @abstractmethod
-    def begin(self, param_indices: Collection[int], may_send: bool) -> Flag:
+    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
         """Runs before the headers are exchanged, and returns flags for this rank's."""
 
     @abstractmethod

@@ -58,7 +58,7 @@ class ServerStrategy(UpdateStrategy):
     @abstractmethod
     def _update(self, update: Update) -> bool: ...
 
-    def begin(self, param_indices: Collection[int], may_send: bool) -> Flag:
+    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
         self.buffer.wait()
         return Flag.EDITED_WEIGHTS if self._weights_are_edited() else Flag.NONE
 

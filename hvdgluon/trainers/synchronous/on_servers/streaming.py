@@ -53,7 +53,7 @@ class StreamingStrategy(ServerStrategy):
         self._pieces = Pieces.of(layout)
         self._updated: set[int] = set()
 
-    def begin(self, param_indices: Collection[int], may_send: bool) -> Flag:
+    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
         flags = super().begin(param_indices, may_send)
         # No server sees the whole sum, so each rank vouches that its part cannot overflow it.
         parts = (
