@@ -22,6 +22,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 _STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 
+# Two tests run at once, and idle OpenMP threads would spin on the cores that the other needs.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 # Orphans are no longer our descendants, but they still carry this.
 _MARK, _THIS_RUN = "HVDGLUON_TEST_RUN", secrets.token_hex(8)
 os.environ[_MARK] = _THIS_RUN

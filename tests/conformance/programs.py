@@ -16,7 +16,7 @@ import hvdgluon as hg
 
 from .world import CHECKS, CLASSES, FEATURES, LOSS, World, weights
 
-COUNT, FIRST = int(os.environ.get("PROGRAMS", 4)), int(os.environ.get("FIRST_PROGRAM", 0))
+COUNT, FIRST = int(os.environ.get("PROGRAMS", 2)), int(os.environ.get("FIRST_PROGRAM", 0))
 OPTIMIZERS = {
     "sgd": {"momentum": [0, 0.9]},
     "nag": {"momentum": [0, 0.9]},

@@ -325,11 +325,14 @@ class KeepsAGenerator(ShufflesInPlace):
 
 @pytest.mark.parametrize("kind", [ShufflesInPlace, KeepsAGenerator])
 def test_a_sampler_with_state_works_at_any_size_and_resumes(kind):
-    alone, pair = (loaders_of(size, 24, batch_sampler=kind()) for size in (1, 2))
+    def job_of(size):
+        return [loader_of(rank, size, 24, batch_sampler=kind()) for rank in range(size)]
+
+    alone, pair = job_of(1), job_of(2)
     epochs = [global_batches(alone) for _ in range(5)]
     assert [global_batches(pair) for _ in range(5)] == epochs
     assert epochs[0] != epochs[1] and sorted(flat(epochs[4])) == list(range(24))
-    for loaders in (loaders_of(2, 24, batch_sampler=kind()), pair):
+    for loaders in (job_of(2), pair):
         for epoch in (3, 0):
             for loader in loaders:
                 loader.load_state_dict(loader.state_dict() | {"epoch": epoch, "position": 8})
