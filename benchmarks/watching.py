@@ -17,8 +17,9 @@ from hvdgluon.models import build_model
 from hvdgluon.tools.measure.contenders import REFERENCE
 from hvdgluon.tools.measure.script.protocol import Orders, Reporter
 from hvdgluon.tools.measure.script.stopwatch import Stopwatch
+from hvdgluon.trainers.base import BaseTrainer
 
-HOOKED = (gluon.Block, gluon.Trainer, hg.Trainer, mx.nd.NDArray, autograd)
+HOOKED = (gluon.Block, gluon.Trainer, BaseTrainer, mx.nd.NDArray, autograd)
 BATCH, STEPS = 32, 10
 
 

@@ -50,17 +50,19 @@ def save_checkpoint(
     _check_arguments(target, net, loader)
     if not isinstance(keep, Integral) or keep < 1:
         raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
-    progress = None if trainer is None else state_of_trainer(trainer)
-    group = progress.save_group if progress else current_group()
-    if progress:
-        nets.check_holds(net, progress.optimizer.parameters)
+    trainer_state = None if trainer is None else state_of_trainer(trainer)
+    group = trainer_state.save_group if trainer_state else current_group()
+    if trainer_state:
+        nets.check_holds(net, trainer_state.optimizer.parameters)
     average_statistics(group, list(net.collect_params().values()), call)
     positions = group.allgather(None if loader is None else loader.state_dict(), call)
+    # One asynchronous worker's generators would make all the others draw its numbers.
+    is_whole_job = group is current_group()
     state: dict[str, Any] = {
         "ranks": group.size,
         "loader": positions[:1] if positions.count(positions[0]) == group.size else positions,
-        "generators": group.allgather(generators.capture(), call),
-        **(progress.state_dict() if progress else {"optimizer": None, "trainer": None}),
+        "generators": group.allgather(generators.capture(), call) if is_whole_job else [],
+        **(trainer_state.state_dict() if trainer_state else {"optimizer": None, "trainer": None}),
         "extra": extra,
     }
 
@@ -91,14 +93,14 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     """
     call = "load_checkpoint"
     _check_arguments(target, net, loader)
-    progress = None if trainer is None else state_of_trainer(trainer)
-    group = progress.load_group if progress else current_group()
+    trainer_state = None if trainer is None else state_of_trainer(trainer)
+    group = trainer_state.load_group if trainer_state else current_group()
     weights, state = _unpack(*group.on_root(lambda: _read(target), call))
     problem = None
     try:
         nets.check_weights(net, weights)
-        if progress:
-            progress.check_state_dict(state)
+        if trainer_state:
+            trainer_state.check_state_dict(state)
         if loader is not None:
             position = _own_position(state["loader"], current_group())
             _check_position(loader, position)
@@ -110,11 +112,11 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     if loader is not None:
         loader.load_state_dict(position)
     nets.load_weights(net, weights, current_job().ctx)
-    # Loading weights alone is no resume.
-    if state["generators"] and (progress or loader is not None) and group is current_group():
+    # A script that loads only the weights keeps its own generators.
+    if state["generators"] and (trainer_state or loader is not None) and group is current_group():
         generators.restore(state["generators"], group.rank)
-    if progress:
-        progress.load_state_dict(state)
+    if trainer_state:
+        trainer_state.load_state_dict(state)
     return state["extra"]
 
 
@@ -170,7 +172,7 @@ def _check_arguments(target: Any, net: Any, loader: Any) -> None:
 
 
 def _check_position(loader: Any, position: Any) -> None:
-    """A user's own loader can only be asked by loading, so its position is put back."""
+    """A user's own loader has no check, so it loads the position and is then put back."""
     if hasattr(loader, "check_state_dict"):
         loader.check_state_dict(position)
         return

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from hvdgluon.storage import atomic
 MANIFEST, WEIGHTS, STATE = "manifest.json", "weights.params", "state.npz"
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 _LATEST = "latest"
+_LONGEST_SAVE_SECONDS = 24 * 3600
 _LONGEST_MANIFEST = 1 << 16
 
 
@@ -25,12 +27,9 @@ class Folder:
             raise UsageError(f"{self._path} is in use. Save to a folder that holds checkpoints.")
         try:
             self._path.mkdir(parents=True, exist_ok=True)
-            with self._locked(fcntl.LOCK_EX):
-                self._remove_unfinished()
-                try:
-                    self._retire_older(self._write(files), keep)
-                finally:
-                    self._remove_unfinished()
+            with self._locked(fcntl.LOCK_EX) as is_alone:
+                self._remove_unfinished(0 if is_alone else _LONGEST_SAVE_SECONDS)
+                self._retire_older(self._write(files), keep)
         except OSError as error:
             raise OSError(
                 f"Could not save a checkpoint in {self._path}: {error.strerror}. The earlier ones "
@@ -50,6 +49,8 @@ class Folder:
                 chosen = self._path
             elif numbered := self._numbered():
                 chosen = numbered[-1][1]
+            elif _is_ours(self._path / _LATEST):  # copied without the numbered ones
+                chosen = self._path / _LATEST
             else:
                 raise FileNotFoundError(f"There is no checkpoint in {self._path} yet.")
             names = [name for name in (MANIFEST, WEIGHTS, STATE) if (chosen / name).is_file()]
@@ -58,21 +59,27 @@ class Folder:
             return str(chosen), {name: (chosen / name).read_bytes() for name in names}
 
     @contextmanager
-    def _locked(self, kind: int) -> Iterator[None]:
+    def _locked(self, kind: int) -> Iterator[bool]:
         """Asynchronous workers may save at once. Some network file systems have no locks."""
         with ExitStack() as held:
+            is_locked = False
             with suppress(OSError):
                 descriptor = os.open(self._path, os.O_RDONLY)
                 held.callback(os.close, descriptor)
                 fcntl.flock(descriptor, kind)
                 held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
-            yield
+                is_locked = True
+            yield is_locked
 
     def _retire_older(self, newest: Path, keep: int) -> None:
         """The new checkpoint is whole by now, so nothing here may fail the save."""
         latest = self._path / _LATEST
-        if not latest.is_symlink() and _is_ours(latest):
-            self._discard(latest)
+        with suppress(OSError):  # a copy has made a folder of the link
+            copied = not latest.is_symlink() and (latest / MANIFEST).read_bytes()
+            if copied and any(
+                copied == (old / MANIFEST).read_bytes() for _, old in self._numbered()
+            ):
+                self._discard(latest)
         with suppress(OSError), atomic.replacing(latest) as link:  # not every file system has links
             link.symlink_to(newest.name)
         for _, old in self._numbered()[:-keep]:
@@ -81,7 +88,7 @@ class Folder:
     def _discard(self, folder: Path) -> None:
         """Renamed first, so that a kill during its removal leaves no half of a checkpoint."""
         with suppress(OSError):
-            folder.rename(atomic.unfinished_name(self._path))
+            atomic.remove(folder.rename(atomic.unfinished_name(self._path)))
 
     def _write(self, files: Mapping[str, bytes]) -> Path:
         taken = filter(None, map(_NUMBERED.fullmatch, os.listdir(self._path)))
@@ -98,9 +105,11 @@ class Folder:
         matches = ((_NUMBERED.fullmatch(entry.name), entry) for entry in entries)
         return sorted((int(match[1]), path) for match, path in matches if match and _is_ours(path))
 
-    def _remove_unfinished(self) -> None:
+    def _remove_unfinished(self, older_than: float) -> None:
         for entry in self._path.glob(f"{atomic.UNFINISHED}*"):
-            atomic.remove(entry)
+            with suppress(OSError):
+                if not older_than or time.time() - entry.lstat().st_mtime > older_than:
+                    atomic.remove(entry)
 
 
 def _is_ours(folder: Path) -> bool:

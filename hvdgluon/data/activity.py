@@ -3,12 +3,24 @@
 import zlib
 
 _steps = 0
+_is_cut_short = False
 _sampler_checksum = 0
 
 
-def note_training_step() -> None:
+def note_training_step(is_cut_short: bool = False) -> None:
     global _steps
     _steps += 1
+    note_cut_short(is_cut_short)
+
+
+def note_cut_short(is_cut_short: bool) -> None:
+    global _is_cut_short
+    _is_cut_short = is_cut_short
+
+
+def is_cut_short() -> bool:
+    """Whether the latest step left an accumulation window open, or was told to stop."""
+    return _is_cut_short
 
 
 def training_steps() -> int:

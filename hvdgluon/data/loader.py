@@ -11,7 +11,7 @@ from mxnet.gluon.data import BatchSampler
 from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
 
 from hvdgluon.comm.job import current_job
-from hvdgluon.data.activity import training_steps
+from hvdgluon.data.activity import is_cut_short, training_steps
 from hvdgluon.data.batching import derive_seed, rank_batches, whole_number
 from hvdgluon.data.order import GlobalOrder
 from hvdgluon.data.prefetch import Prefetcher
@@ -29,7 +29,7 @@ class _Loop:
 
     position: int
     steps_on_each_batch: bool
-    """Whether a step followed each earlier batch. At the first batch: each one of the last loop."""
+    """Whether a step has followed each batch but the latest. A new loop starts with the last's."""
     batches: int = 0
     previous_position: int = 0
     steps_at_yield: int = 0
@@ -50,7 +50,7 @@ class _Loop:
         return self.latest_was_trained
 
     def has_unused_batch(self) -> bool:
-        """As after a `break` or an error before the step, or in the first loader of a `zip`."""
+        """Whether the script steps after every batch, but has not after the latest one."""
         return self.steps_on_each_batch and not self.has_trained_on_latest()
 
 
@@ -156,13 +156,13 @@ class DataLoader:
             self._move_to(self._epoch + 1, start=0)
         loops, loop = self._loops, _Loop(self._start, self._steps_on_each_batch)
         length = len(self)
-        if self._size > 1:
-            self._order.note_order(self._epoch)
         batches, self._preloaded = self._preloaded or self._start_loading(), None
         try:
             for batch, position in batches:
+                if self._size > 1 and loop.batches == 1 and loop.has_trained_on_latest():
+                    self._order.note_order(self._epoch)
                 loop.note_batch(position)
-                # A first batch may prove to be a peek, so what came before it is kept until then.
+                # A loop of one batch and no step is only a peek. Earlier loops stay until we know.
                 loops[:] = [*loops, loop] if loop.batches == 1 else [loop]
                 yield batch if self._pinned is None else _copy_to(batch, self._pinned)
         finally:
@@ -180,12 +180,14 @@ class DataLoader:
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many samples of its global order the latest loop has used."""
         epoch, position = self._epoch, self._start
-        if self._loops and self._loops[-1].has_unused_batch():
-            position = self._loops[-1].previous_position
-        elif self._left_at_end:
-            epoch, position = epoch + 1, 0
-        elif self._loops:
-            position = self._loops[-1].position
+        if loop := next(reversed(self._loops), None):
+            position = loop.position
+            # The code after a loop that was cut short, such as flush(), has still to run.
+            is_over = self._left_at_end and not (loop.latest_was_trained and is_cut_short())
+            if loop.has_unused_batch():
+                position = loop.previous_position
+            elif is_over:
+                epoch, position = epoch + 1, 0
         identity = self._order.identity()
         return {"format": _STATE_FORMAT, "epoch": epoch, "position": position, **identity}
 

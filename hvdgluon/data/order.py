@@ -44,9 +44,9 @@ class GlobalOrder:
         self._sampler_lengths: dict[int, int] = {}
         if sampler is not None:
             _require_length(sampler)
-        self._as_built = SamplerState(sampler, dataset)
-        self._keeps_state: bool | None = None
-        """Whether reading the sampler changes it. None until it has been read."""
+        self._unread: SamplerState | None = None
+        self._state_names: set[str] = set()
+        """The sampler's attributes that reading it has changed."""
         self._next_epoch = 0
 
     def identity(self) -> dict[str, Any]:
@@ -82,7 +82,10 @@ class GlobalOrder:
         )
 
     def skip_full_batches(self, epoch: int, start: int) -> tuple[int, int]:
-        """How many full batches after `start` a short tail cannot affect, and where they end."""
+        """The number of full batches after `start`, less the last, and where they end.
+
+        A short tail may join the last one.
+        """
         if self._global_batch is None:
             return 0, start
         count = max(0, (self._total(epoch) - start) // self._global_batch - 1)
@@ -112,8 +115,8 @@ class GlobalOrder:
             )
 
     def note_order(self, epoch: int) -> None:
-        """A sampler's own generator may differ between the ranks, which only a trainer can see."""
-        if self._keeps_state:
+        """Have the trainer compare it between ranks: a sampler's own generator may differ."""
+        if self._state_names:
             note_sampler_order(repr(self._draw(epoch).indices[:_COMPARED].tolist()).encode())
 
     def _total(self, epoch: int) -> int:
@@ -138,20 +141,21 @@ class GlobalOrder:
             if self._shuffle:
                 return _Draw(shuffled(self._length, self._seed, epoch), [])
             return _Draw(np.arange(self._length), [])
-        # Kept, so that len() and a peek do not run a sampler that has a state of its own again.
-        if self._keeps_state and epoch not in self._recent_draws and epoch < self._next_epoch:
+        if self._state_names and epoch not in self._recent_draws and epoch < self._next_epoch:
             self._rewind()
+        # Recent draws are kept, so that len() does not advance a sampler with state.
         while epoch not in self._recent_draws:
-            # A sampler with state reaches an epoch only through all the earlier ones.
-            drawn = epoch if self._keeps_state is False else min(epoch, self._next_epoch)
+            # Such a sampler reaches an epoch only through all the earlier ones.
+            is_stateless = self._unread is not None and not self._state_names
+            drawn = epoch if is_stateless else min(epoch, self._next_epoch)
             near = {e: draw for e, draw in self._recent_draws.items() if abs(e - drawn) == 1}
             self._recent_draws = {**near, drawn: self._draw_from_sampler(drawn)}
             self._sampler_lengths[drawn] = len(self._recent_draws[drawn].indices)
         return self._recent_draws[epoch]
 
     def _rewind(self) -> None:
-        if self._keeps_state:
-            self._as_built.restore()
+        assert self._unread is not None
+        self._unread.restore(self._state_names)
         self._next_epoch = 0
 
     def _draw_from_sampler(self, epoch: int) -> _Draw:
@@ -159,11 +163,12 @@ class GlobalOrder:
         with _seeded_generators(derive_seed(self._seed, epoch)):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-            before = None if self._keeps_state else SamplerState(sampler, self._dataset)
+            before = SamplerState(sampler, self._dataset)
             batches = [sampler] if self._global_batch else [list(batch) for batch in sampler]
             # Objects, because a data set may be indexed by any key.
             indices = np.fromiter(chain.from_iterable(batches), dtype=object)
-        self._keeps_state = not (before and before.equals(SamplerState(sampler, self._dataset)))
+        self._unread = self._unread or before
+        self._state_names |= before.changed()
         self._next_epoch = epoch + 1
         lengths = () if self._global_batch else filter(None, map(len, batches))
         return _Draw(indices, list(accumulate(lengths)))

@@ -129,8 +129,8 @@ class BaseTrainer(gluon.Trainer, ABC):
             ignore_stale_grad: leave alone the parameters that backward has not reached.
         """
         sample_count = check_sample_count(batch_size)
-        note_training_step()
         self._take_step(sample_count, ignore_stale_grad)
+        note_training_step(self._is_cut_short())
         self._noise.advance()
 
     def update(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
@@ -151,6 +151,10 @@ class BaseTrainer(gluon.Trainer, ABC):
 
     @abstractmethod
     def _take_step(self, sample_count: float, ignore_stale_grad: bool) -> None: ...
+
+    def _is_cut_short(self) -> bool:
+        """Whether a loop that ends now has been interrupted."""
+        return False
 
     def _check_parameters(self, parameters: list[gluon.Parameter]) -> None:
         check_parameters(parameters)

@@ -34,6 +34,8 @@ def check_ranks_agree(
     parameters: Sequence[Parameter],
 ) -> None:
     """Raise on all ranks, with the first difference, unless they built the same trainer."""
+    if group.size == 1:
+        return
     scheduler = optimizer.lr_scheduler
     own = {
         **options,

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import subprocess
 import sys
 
@@ -170,3 +171,26 @@ def test_a_full_disk_is_reported_and_spares_the_checkpoint_before(tmp_path):
     result = subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=90)
     assert result.returncode == 1
     assert result.stderr.startswith("The last checkpoint was not saved"), result.stderr
+
+
+def test_a_copy_of_latest_alone_loads_and_is_never_deleted(tmp_path):
+    net = World(1, None, {}).initialize(mlp())
+    hg.save_checkpoint(tmp_path / "run", net, extra=1)
+    shutil.copytree(tmp_path / "run" / "latest", tmp_path / "new" / "latest")
+    assert hg.load_extra(tmp_path / "new") == 1
+    hg.save_checkpoint(tmp_path / "new", net, extra=2)
+    assert hg.load_extra(tmp_path / "new" / "latest") == 2
+    assert hg.load_extra((tmp_path / "new" / "latest").rename(tmp_path / "kept")) == 1
+
+
+def test_an_asynchronous_trainer_restores_grad_req_and_leaves_the_generator(tmp_path):
+    saved, loaded = (World(1, None, {}).initialize(mlp()) for _ in range(2))
+    saved[0].weight.grad_req, saved[0].bias.grad_req = "add", "null"
+    trainers = [hg.AsyncTrainer(net.collect_params(), "sgd") for net in (saved, loaded)]
+    mx.random.seed(1)
+    expected = mx.nd.random.uniform().asscalar()
+    mx.random.seed(1)
+    hg.save_checkpoint(tmp_path, saved, trainers[0])
+    assert mx.nd.random.uniform().asscalar() == expected
+    hg.load_checkpoint(tmp_path, loaded, trainers[1])
+    assert (loaded[0].weight.grad_req, loaded[0].bias.grad_req) == ("add", "null")

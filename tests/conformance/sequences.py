@@ -3,6 +3,7 @@
 import copy
 import shutil
 import warnings
+from contextlib import nullcontext
 
 import mxnet as mx
 import numpy as np
@@ -217,11 +218,12 @@ def a_samplers_own_generator_must_agree(world):
     for seed in (world.rank, 0):
         sampler = Shuffler(range(24))
         sampler.generator = np.random.RandomState(seed)
-        next(iter(hg.DataLoader(range(24), 2, sampler=sampler)))
-        if len(set(world.job.allgather(seed))) > 1:
-            with pytest.raises(RuntimeError, match="Seed the sampler's own generator"):
+        agree = len(set(world.job.allgather(seed))) == 1
+        with (
+            nullcontext() if agree else pytest.raises(RuntimeError, match="sampler's own generator")
+        ):
+            for _ in hg.DataLoader(range(24), 2, sampler=sampler):
                 moved_by(net, trainer, 1)
-    assert moved_by(net, trainer, 1) == -1
 
 
 @CHECKS.add

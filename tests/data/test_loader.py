@@ -377,3 +377,12 @@ def test_a_resume_loses_and_repeats_nothing_however_the_loop_was_left(length, co
 
 def test_the_length_needs_no_list_of_the_batches():
     assert len(loader_of(1, 2, 10**15 + 1, 32, shuffle=True)) == 10**15 // 64
+
+
+def test_a_samplers_other_attributes_stay_the_scripts_own():
+    sampler = KeepsAGenerator()
+    batches, sampler.shared_value = sampler.batches, multiprocessing.Value("i")
+    loader = loader_of(0, 2, 24, batch_sampler=sampler)
+    list(loader)
+    batches[:] = [[7, 7]] * 6
+    assert flat(loader) == [7] * 6

@@ -25,7 +25,7 @@ def test_runs_cover_the_chosen_values_and_no_others(layout, chosen):
         if number in chosen:
             segment.values(flat)[:] = 1
     covered = sum(flat[start:stop].sum() for start, stop in layout.runs(chosen))
-    assert covered == sum(spec.size for spec in layout.specs if spec.number in chosen)
+    assert covered == sum(spec.size for spec in layout.specs if spec.param_index in chosen)
 
 
 @given(layouts, st.integers(1, 500))

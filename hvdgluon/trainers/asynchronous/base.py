@@ -51,7 +51,7 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
 
     @property
     def stats(self) -> dict[str, Any]:
-        """This worker's counters. `staleness` maps a number of updates to the pushes that old."""
+        """This worker's counters. `staleness` counts the pushes by their age in updates."""
         return super().stats | {"staleness": dict(sorted(self._stats.staleness.items()))}
 
     @property
@@ -139,7 +139,7 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
         self._adopt(self._own_weights(), leads=group.rank == 0)
         group.barrier(self._call)
         self._pull()
-        group.barrier(self._call)  # a first gradient may already exist, for just these weights
+        group.barrier(self._call)  # no rank pushes before all have the starting weights
 
     def _adopt(self, weights: dict[int, np.ndarray], leads: bool) -> None:
         """Take over this trainer's optimizer, any loaded state, and `weights`."""
@@ -160,7 +160,7 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
         return self._own_state({}) if self._store is None else self._state_in(self._store)
 
     def _gather_gradient(self, samples: float, ignore_stale_grad: bool) -> list[int]:
-        """Leave the mean gradient in the replica. Returns its parameters: none if unusable."""
+        """Leave the mean gradient in the replica, and return the parameters to update."""
         scale = optimizers.gradient_scale(self) / (samples or 1)
         param_indices = self._replica.gather_gradient(scale, ignore_stale_grad or not samples)
         self._stats.steps += 1

@@ -19,7 +19,7 @@ class SharedModelState(TrainerState):
         fetch: Any,
         resume: Any,
     ) -> None:
-        """Both are weak references to methods. `resume` shares the model that has been loaded."""
+        """`fetch` and `resume` are weak methods. `resume` shares a model that has been loaded."""
         self.optimizer = optimizer
         self.save_group, self.load_group = solo_group(), group
         self._fetch = fetch
@@ -44,7 +44,6 @@ class SharedModelState(TrainerState):
                 [state["multipliers"][index] for index in order],
                 [parameters[index].grad_req for index in order],
             ),
-            "generators": [],  # one worker's would make all the others draw its numbers
         }
 
     def check_state_dict(self, state: dict[str, Any]) -> None:
@@ -57,4 +56,9 @@ class SharedModelState(TrainerState):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
+        saved = () if "served" in state else state["trainer"]["parameters"]  # a primary has no net
+        for index, own in zip(self.optimizer.order, saved, strict=False):
+            parameter = self.optimizer.parameters[index]
+            if parameter.grad_req != "null":  # the shared model has no place for a thawed one
+                parameter.grad_req = own.get("grad_req", parameter.grad_req)
         self._resume()()

@@ -66,8 +66,8 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         self._max_staleness = None if max_staleness is None else int(max_staleness)
         self._pull_every = pull_every
         self._since_pull = 0
-        self._first_gradient_fits = True
-        self._told = self._settings()
+        self._started_from_shared = True
+        self._pushed_settings = self._settings()
         self._member = None if store is None else self._enrol(store, params)
         self.worker_id: int = self._member.worker if self._member else group.rank
         self._noise.rank = self.worker_id
@@ -78,11 +78,13 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         has_just_joined = self._store is None
         store = self._open()
         param_indices = self._gather_gradient(sample_count, ignore_stale_grad)
-        if param_indices and has_just_joined and not self._first_gradient_fits:
+        if param_indices and has_just_joined and not self._started_from_shared:
             param_indices = []  # it belongs to initial weights that nobody shares
             self._stats.dropped += 1
         current = self._settings()
-        changes = {name: v for name, v in current.items() if (name, v) not in self._told.items()}
+        changes = {
+            name: v for name, v in current.items() if (name, v) not in self._pushed_settings.items()
+        }
         self._since_pull += 1
         pull = self._since_pull >= self._pull_every or not param_indices
         with self._communicating():
@@ -94,7 +96,7 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         else:
             self._step_alone(param_indices)
             current = self._settings()  # an optimizer's changes to itself are not the user's
-        self._told = current
+        self._pushed_settings = current
 
     def _take_pulled_weights(self, store: GradientStore) -> None:
         super()._take_pulled_weights(store)
@@ -103,7 +105,7 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
 
     def _adopt(self, weights: dict[int, Any], leads: bool) -> None:
         super()._adopt(weights, leads)
-        self._told = self._settings()
+        self._pushed_settings = self._settings()
 
     def _settings(self) -> dict[str, Any]:
         optimizer = self.optimizer
@@ -127,7 +129,7 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         # Only now is redis-py needed.
         from hvdgluon.trainers.asynchronous.in_redis import Membership
 
-        # As it was built: workers that have since loaded a checkpoint are still of one kind.
+        # Described now, because a checkpoint that is loaded later changes the optimizer.
         self._described = description.of_optimizer(self.optimizer, len(self._parameters))
         self._places = places_in_net(self._parameters, getattr(params, "prefix", None))
         member = Membership(store)
@@ -142,7 +144,7 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         first = self._own_state(own)
         described = self._described | model
         store = RedisModelStore(layout, self._stats, member, described, first, self._max_staleness)
-        self._first_gradient_fits = all(
+        self._started_from_shared = all(
             (segment.values(store.weights) == own[index]).all()
             for index, segment in layout.segments.items()
         )

@@ -77,7 +77,7 @@ class Step:
     # Before the exchange
 
     def _prepare(self, call: str, ignore_stale_grad: bool) -> tuple[Header, Report | None]:
-        """Copy the gradients into the flat buffer, as if all ranks were like this one."""
+        """Copy the gradients into the flat buffer, and describe them in this rank's header."""
         self._accumulator.close()
         flags = Flag.FOLLOWABLE
         if ignore_stale_grad:
@@ -138,7 +138,7 @@ class Step:
         flags = decision.flags
         self._may_send = not decision.needs_reports or bool(flags & Flag.NEW_LAYOUT)
         if flags & Flag.SENT and decision.needs_reports:
-            # Only some ranks have sent. Their engine must not wait while weights are compared.
+            # Only some ranks have sent. Reading a weight would wait for that unfinished sum.
             self.discard_round()
             flags &= ~Flag.SENT
         try:
@@ -200,7 +200,7 @@ class Step:
         """The parameters for which this rank's gradient array is no part of the global gradient."""
         left_out = []
         for index in set(self._layouts.trainable).difference(own.fresh):
-            # With 'write', another rank's backward has replaced what one process would hold.
+            # With 'write', a backward pass on any rank replaces the old gradient on all.
             adds = self._context.parameters[index].grad_req == "add"
             is_replaced = index in gradients.fresh and not adds
             is_copy = index in held and not held[index].is_keeper
@@ -219,7 +219,7 @@ class Step:
             self._strategy.reduce(gradients.to_update)
         changed = set(self._layouts.trainable) - gradients.equal_sums
         self._strategy.buffer.publish(changed)
-        self._strategy.buffer.weights.mark_used()  # so that the next backward pass can be told
+        self._strategy.buffer.weights.mark_used()  # so that a later backward pass is noticed
         is_keeper = self._group.rank == decision.active[0]
         for index in changed:
             sums.note_sum(self._context.parameters[index], is_keeper, index in gradients.to_update)

@@ -9,6 +9,7 @@ from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.comm.job import current_group
+from hvdgluon.data.activity import note_cut_short
 from hvdgluon.errors import UsageError
 from hvdgluon.tensors.parameters import is_initialized
 from hvdgluon.trainers.base import BaseTrainer
@@ -100,6 +101,7 @@ class Trainer(BaseTrainer):
     def flush(self) -> None:
         """Apply an accumulation window that is not full, at its true weight."""
         self._step.run("flush", self._accumulator.ignore_stale_grad)
+        note_cut_short(self._is_cut_short())
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -129,6 +131,9 @@ class Trainer(BaseTrainer):
             except Exception:
                 self._accumulator.take_back(sample_count)  # the caller may mend things and retry
                 raise
+
+    def _is_cut_short(self) -> bool:
+        return self.should_stop or self._accumulator.batches > 0
 
     def _check_parameters(self, parameters: list[Parameter]) -> None:
         super()._check_parameters(parameters)
