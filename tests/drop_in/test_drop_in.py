@@ -15,6 +15,8 @@ import hvdgluon as hg
 import hvdgluon.horovod as hvd
 from hvdgluon.launch.python_command import split_command, under_module
 
+pytestmark = pytest.mark.system
+
 MODULE = """
 import sys
 import mxnet as mx, numpy as np

@@ -8,6 +8,8 @@ import pytest
 from nbclient import NotebookClient
 from paths import ROOT
 
+pytestmark = pytest.mark.system
+
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 

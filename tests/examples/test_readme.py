@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from paths import ROOT
 
+pytestmark = pytest.mark.system
+
 README = (ROOT / "README.md").read_text()
 
 

@@ -8,6 +8,8 @@ from scripts import line_of, write
 
 from hvdgluon.tools.measure.check.findings import _multiplied
 
+pytestmark = pytest.mark.system
+
 ACCUMULATE = {
     "before": 'params.setattr("grad_req", "add")',
     "step": "if i % 2: trainer.step(2 * len(x) * size); params.zero_grad()",

@@ -11,6 +11,8 @@ from hvdgluon.tools.measure.compare.scripted import _suitable
 from hvdgluon.tools.measure.compare.settings import plan_runs
 from hvdgluon.tools.measure.script.protocol import About
 
+pytestmark = pytest.mark.system
+
 OURS = ["hvdgluon-horovod", "hvdgluon-kvstore", "hvdgluon-shared"]
 WEIGHTS = 6 * 10 + 10 + 10 * 3 + 3
 
