@@ -65,7 +65,8 @@ class OptimizerState:
     def describe(self, state: StateDict) -> dict[str, Any]:
         parameters = [(index, self.parameters[index]) for index in self.order]
         named = [Named(index, parameter.name, _shape(parameter)) for index, parameter in parameters]
-        return to_stored(state, named, optimizers.loss_scaler(self._trainer))
+        stored = to_stored(state, named, optimizers.loss_scaler(self._trainer))
+        return stored | {"built_with_momentum": bool(self._as_built["momentum"])}
 
     def check_state_dict(self, saved: dict[str, Any]) -> None:
         optimizer = self._trainer.optimizer
@@ -76,10 +77,11 @@ class OptimizerState:
                 "Build the trainer with the same optimizer."
             )
         has_arrays = any(entry.get("state") is not None for entry in saved["parameters"])
+        had_momentum = has_arrays or saved.get("built_with_momentum")
         for name, as_built in self._as_built.items():
             theirs, own = saved["optimizer"]["attributes"].get(name), vars(optimizer).get(name)
             # A script may switch the momentum off for a while, and its buffer stays.
-            paused = name == "momentum" and bool(as_built) and (theirs or has_arrays)
+            paused = name == "momentum" and bool(as_built) and (theirs or had_momentum)
             if bool(theirs) != bool(own) and not paused:
                 raise UsageError(
                     f"The state was saved with {name}={theirs}, but this trainer has {name}={own}. "

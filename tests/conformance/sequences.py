@@ -113,6 +113,18 @@ def momentum_off_and_on(world):
 
 
 @CHECKS.add
+def momentum_that_was_off_from_the_start_resumes(world):
+    net, optimizer = unit(), ("sgd", {"learning_rate": 1.0, "momentum": 0.9})
+    trainer = world.trainer(net, optimizer)
+    trainer.optimizer.momentum = 0
+    moved_by(net, trainer, 1)
+    hg.save_checkpoint(world.path("paused"), net, trainer)
+    trainer = world.trainer(net, optimizer)
+    hg.load_checkpoint(world.path("paused"), net, trainer)
+    assert moved_by(net, trainer, 2) == -2
+
+
+@CHECKS.add
 def one_optimizer_in_two_trainers(world):
     def train(build):
         optimizer, large, small = mx.optimizer.Adam(0.1), nn.Sequential(), unit(True)
