@@ -50,6 +50,7 @@ class Fingerprint:
                 difference = f"{items[0][0]} ({by_rank(values)})"
                 break
         if difference.startswith(_SAMPLER):
+            activity.note_sampler_order(b"")  # a script may go on with another loader
             return JobError(
                 f"The ranks differ in {_SAMPLER}, so they would skip and repeat samples. Seed the "
                 "sampler's own generator alike on all ranks, or pass shard=False."
