@@ -25,12 +25,23 @@ def derive_seed(*parts: int) -> int:
     return int(np.random.SeedSequence(parts).generate_state(1)[0]) % _SEEDS
 
 
+def seed_generators(seed: int, ctx: mx.Context | None = None) -> None:
+    """Seed every device. The numbers of the CPU and of `ctx` do not depend on a device id."""
+    mx.random.seed(seed)  # mixes each GPU's id into its seed
+    # All CPU contexts share their generators, for which `ctx=` would only give other numbers.
+    if ctx is not None and ctx.device_type == "gpu":
+        mx.random.seed(seed, ctx=ctx)
+
+
 @contextmanager
-def seeded(*parts: int) -> Iterator[None]:
-    """Inside, all ranks draw the same numbers. Afterwards each goes on with its own."""
+def seeded(*parts: int, ctx: mx.Context | None = None) -> Iterator[None]:
+    """Inside, all ranks draw the same numbers, on the CPU and each on its device `ctx`.
+
+    Afterwards each goes on with its own.
+    """
     continuation, numpy_state = draw_seed(), np.random.get_state()
     seed = derive_seed(*parts)
-    mx.random.seed(seed)
+    seed_generators(seed, ctx)
     np.random.seed(seed)
     try:
         yield
@@ -55,9 +66,9 @@ class DrawDetector:
 
     def seed(self, seed: int, ctx: mx.Context | None = None) -> None:
         self._ctx = ctx or self._ctx
-        mx.random.seed(seed)
+        seed_generators(seed, ctx)
         self._expected = self._draw()
-        mx.random.seed(seed)
+        seed_generators(seed, ctx)
 
     def _draw(self) -> tuple[int, float]:
         with mx.autograd.pause():

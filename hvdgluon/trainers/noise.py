@@ -4,7 +4,7 @@ from typing import Any
 
 import mxnet as mx
 
-from hvdgluon.tensors.randomness import DETECTOR, derive_seed
+from hvdgluon.tensors.randomness import DETECTOR, derive_seed, seed_generators
 
 
 class NoiseSeeds:
@@ -54,10 +54,11 @@ class NoiseSeeds:
     def _reseed(self) -> None:
         assert self._seed is not None
         seed = derive_seed(self._seed, self.batches, self.rank)
+        ctx = self._parameter.list_ctx()[0]  # a resumed rank may have another device id
         if self._script_draws:
-            mx.random.seed(seed)
+            seed_generators(seed, ctx)
         else:
-            DETECTOR.seed(seed, self._parameter.list_ctx()[0])
+            DETECTOR.seed(seed, ctx)
 
 
 class UntouchedNoise(NoiseSeeds):

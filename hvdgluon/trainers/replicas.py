@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -123,8 +124,14 @@ def equalize(group: Group, parameters: Sequence[Parameter], root: int, call: str
     if deferred := copy_from_root(group, parameters, root, call):
         seed = group.broadcast(draw_seed(), root, call)
         for index in deferred:
-            internals.AroundDeferredInit(parameters[index], partial(seeded, seed, index))
+            scope = partial(_seeded_on_device_of, parameters[index], seed, index)
+            internals.AroundDeferredInit(parameters[index], scope)
     return deferred
+
+
+def _seeded_on_device_of(parameter: Parameter, *parts: int) -> AbstractContextManager:
+    """MXNet's initialisers draw on the CPU, but a user's may draw on the device."""
+    return seeded(*parts, ctx=parameter.list_ctx()[0])
 
 
 def copy_from_root(
