@@ -16,10 +16,11 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from hvdgluon.comm.devices import OwnDevices
 from hvdgluon.comm.headers import by_rank
 from hvdgluon.comm.job import array_like, current_group, current_job
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.storage.codec import read
+from hvdgluon.storage.codec import Labelled, read
 from hvdgluon.tensors.parameters import AroundDeferredInit
 from hvdgluon.trainers.broadcast import copy_parameters
 from hvdgluon.trainers.replicas import copy_from_root
@@ -218,8 +219,10 @@ def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> A
     if group.size == 1 and is_root:
         return obj
     pack, unpack = _object_codec()
-    packed = group.broadcast(pack(obj) if is_root else None, root_rank, "broadcast_object")
-    return obj if is_root else unpack(packed)
+    devices = OwnDevices(obj, current_job().ctx)
+    message = Labelled(pack(obj), devices.on_device) if is_root else None
+    packed, on_device = group.broadcast(message, root_rank, "broadcast_object")
+    return obj if is_root else devices.receive(unpack(packed), on_device)
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
@@ -228,7 +231,9 @@ def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
     if group.size == 1:
         return [obj]
     pack, unpack = _object_codec()
-    return list(map(unpack, group.allgather(pack(obj), "allgather_object")))
+    devices = OwnDevices(obj, current_job().ctx)
+    sent = group.allgather(Labelled(pack(obj), devices.on_device), "allgather_object")
+    return [devices.receive(unpack(packed), on_device) for packed, on_device in sent]
 
 
 def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = None) -> None:

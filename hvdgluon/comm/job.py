@@ -15,11 +15,12 @@ from hvdgluon.comm.backends.horovod import HorovodBackend
 from hvdgluon.comm.backends.kvstore import KVStoreBackend
 from hvdgluon.comm.backends.local import LocalBackend
 from hvdgluon.comm.backends.stall_log import RendezvousStallLog, StallLog
+from hvdgluon.comm.devices import OwnDevices
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.exits import leave_at_exit
-from hvdgluon.storage.codec import read
+from hvdgluon.storage.codec import Labelled, read
 
 SYNCHRONOUS_MODES = ("dist_sync", "dist", "dist_device_sync", "dist_sync_device")
 _TIMEOUT_VARIABLE = "HVDGLUON_TIMEOUT_SECONDS"
@@ -54,12 +55,19 @@ class Job:
         self._group.barrier()
 
     def broadcast(self, obj: Any, root: int = 0) -> Any:
-        """A copy of the root's `obj`: JSON-like values, tuples, bytes and arrays."""
-        return self._group.broadcast(obj, root)
+        """A copy of the root's `obj`: JSON-like values, tuples, bytes and arrays.
+
+        An NDArray arrives on the device of the one in the same place of this rank's `obj`. Without
+        one, it arrives on `ctx` if it left a GPU or the root's `ctx`, and otherwise on the CPU.
+        """
+        devices = OwnDevices(obj, self.ctx)
+        return devices.receive(*self._group.broadcast(Labelled(obj, devices.on_device), root))
 
     def allgather(self, obj: Any) -> list[Any]:
-        """Every rank's `obj`, in rank order."""
-        return self._group.allgather(obj)
+        """Every rank's `obj`, in rank order. NDArrays arrive where `broadcast` puts them."""
+        devices = OwnDevices(obj, self.ctx)
+        sent = self._group.allgather(Labelled(obj, devices.on_device))
+        return [devices.receive(value, on_device) for value, on_device in sent]
 
     def allreduce(self, ndarray: Any) -> Any:
         """The sum of all ranks' arrays, as a new array of the same kind, type and device."""

@@ -4,7 +4,7 @@ import json
 import math
 import struct
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import mxnet as mx
 import numpy as np
@@ -12,6 +12,13 @@ import numpy as np
 from hvdgluon.errors import UsageError
 
 _LENGTH = struct.Struct("<Q")
+
+
+class Labelled(NamedTuple):
+    """Is read back as a plain pair. Errors name places in `value` as if it had been sent alone."""
+
+    value: Any
+    labels: list[str]
 
 
 def read(array: mx.nd.NDArray) -> np.ndarray:
@@ -35,6 +42,8 @@ def flatten(value: Any, arrays: dict[str, np.ndarray], path: str = "value") -> A
         return value
     if isinstance(value, float):
         return value if math.isfinite(value) else {"$": "float", "value": repr(value)}
+    if isinstance(value, Labelled):
+        return {"$": "tuple", "items": [flatten(value.value, arrays, path), value.labels]}
     if isinstance(value, list | tuple):
         items = [flatten(item, arrays, f"{path}/{i}") for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"$": "tuple", "items": items}
