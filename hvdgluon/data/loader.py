@@ -1,5 +1,6 @@
 """`DataLoader`: Gluon's loader, with every global batch split over the ranks."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ from mxnet.gluon.data import BatchSampler
 from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
 
 from hvdgluon.comm.job import current_job
-from hvdgluon.data.activity import is_cut_short, training_steps
+from hvdgluon.data.activity import is_cut_short, note_wait_for_batch, training_steps
 from hvdgluon.data.batching import derive_seed, rank_batches, whole_number
 from hvdgluon.data.order import GlobalOrder
 from hvdgluon.data.prefetch import Prefetcher
@@ -118,8 +119,9 @@ class DataLoader:
         if self._size > 1:
             self._order.require_same_on_all_ranks()
 
-        device_id = job.local_rank if pin_device_id is None else pin_device_id
-        device_id = whole_number("pin_device_id", device_id, 0)
+        if pin_device_id is None:
+            pin_device_id = job.ctx.device_id if pin_memory else 0
+        device_id = whole_number("pin_device_id", pin_device_id, 0)
         self._pinned = mx.cpu_pinned(device_id) if pin_memory else None
         num_workers = max(0, whole_number("num_workers", num_workers))
         prefetch = 2 * num_workers if prefetch is None else whole_number("prefetch", prefetch)
@@ -152,6 +154,7 @@ class DataLoader:
         return self._counted[1]
 
     def __iter__(self) -> Iterator[Any]:
+        asked_at = time.perf_counter()
         if self._left_at_end:  # zip() takes its second loader's last batch, and never asks again
             self._move_to(self._epoch + 1, start=0)
         loops, loop = self._loops, _Loop(self._start, self._steps_on_each_batch)
@@ -164,7 +167,11 @@ class DataLoader:
                 loop.note_batch(position)
                 # A loop of one batch and no step is only a peek. Earlier loops stay until we know.
                 loops[:] = [*loops, loop] if loop.batches == 1 else [loop]
-                yield batch if self._pinned is None else _copy_to(batch, self._pinned)
+                if self._pinned is not None:
+                    batch = _copy_to(batch, self._pinned)
+                note_wait_for_batch(asked_at, self._epoch, loop.batches - 1)
+                yield batch
+                asked_at = time.perf_counter()
         finally:
             batches.close()
             loop.latest_was_trained = trained = loop.has_trained_on_latest()

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from mxnet.gluon import data as gdata
 
 import hvdgluon as hg
-from hvdgluon.data.activity import note_training_step
+from hvdgluon.data.activity import data_seconds, note_training_step
 from hvdgluon.errors import JobError, UsageError
 
 quick = settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -30,7 +30,7 @@ last_batches = st.sampled_from(["keep", "discard", "rollover"])
 
 
 def loader_of(rank, size, dataset, *args, **options):
-    place = SimpleNamespace(rank=rank, size=size, local_rank=rank)
+    place = SimpleNamespace(rank=rank, size=size, local_rank=rank, ctx=mx.gpu(rank + 2))
     dataset = range(dataset) if isinstance(dataset, int) else dataset
     with mock.patch("hvdgluon.data.loader.current_job", return_value=place):
         return hg.DataLoader(dataset, *args, **{"batchify_fn": list, **options})
@@ -219,14 +219,24 @@ def test_another_loaders_state_is_refused(change, message):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_batches_are_pinned_for_the_local_rank(workers):
+def test_batches_are_pinned_for_the_jobs_device(workers):
     dataset = gdata.ArrayDataset(mx.nd.arange(8).reshape(4, 2), np.arange(4))
     options = {"batchify_fn": None, "pin_memory": True, "num_workers": workers}
     x, y = next(iter(loader_of(1, 2, dataset, 2, **options)))
-    assert x.context == y.context == mx.cpu_pinned(1)
+    assert x.context == y.context == mx.cpu_pinned(3)
     assert x.asnumpy().tolist() == [[4, 5], [6, 7]]
     x, _ = next(iter(loader_of(1, 2, dataset, 2, pin_device_id=0, **options)))
     assert x.context == mx.cpu_pinned(0)
+
+
+def test_only_the_wait_for_a_batch_counts_as_data_time():
+    dataset = gdata.SimpleDataset(range(4)).transform(lambda _: time.sleep(0.02))
+    loader, before, in_body = loader_of(0, 1, dataset, 2), data_seconds(), 0.1
+    began = time.perf_counter()
+    for count, _ in enumerate(loader, 1):
+        assert data_seconds() - before >= 0.04 * count
+        time.sleep(in_body)
+    assert data_seconds() - before <= time.perf_counter() - began - 2 * in_body
 
 
 def test_augmentation_differs_everywhere_and_repeats_with_any_number_of_workers():
