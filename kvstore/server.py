@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import mxnet as mx
 import numpy as np
 
-from kvstore import commands, mailbox, native
+from kvstore import commands, mailbox, native, trace
 from kvstore.heap import keep_freed_memory
 
 
@@ -57,7 +57,8 @@ class Server:
                 return
             if request > self._last_request.get(worker, 0):  # a recorded command is not replayed
                 self._last_request[worker] = request
-                getattr(self, f"_{action}")(worker, *arguments)
+                with trace.span("commands", action, worker=worker):
+                    getattr(self, f"_{action}")(worker, *arguments)
 
     def _reject(self, body: bytes) -> None:
         if not self._mailbox_keys and b"mxnet.optimizer" in body:
@@ -91,12 +92,16 @@ class Server:
         else:
             self._partial_sums[key] = (count + 1, total)
 
+    def _on_traced_push(self, key: int, pushed: mx.nd.NDArray, stored: mx.nd.NDArray) -> None:
+        with trace.span("pushes", "push", key=key):
+            self._on_push(key, pushed, stored)
+
     # The commands. Each takes the worker that sent it first.
 
     def _greet(self, worker: int, mailbox_keys: list[int], asynchronous: bool) -> None:
         self._mailbox_keys = mailbox_keys
         self._asynchronous = asynchronous
-        native.on_push(self._store, self._on_push)
+        native.on_push(self._store, self._on_traced_push if trace.ENABLED else self._on_push)
 
     def _note(self, worker: int, name: Any, value: Any) -> None:
         self._notes[name] = value

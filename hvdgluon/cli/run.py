@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from pathlib import Path
 from typing import Annotated, cast
 
 import typer
@@ -14,6 +15,8 @@ from hvdgluon.launch import JobSpec, JobStoppedError, run_job
 from hvdgluon.launch.plan import describe_placement
 from hvdgluon.launch.python_command import under_module
 from hvdgluon.launch.spec import Backend
+from hvdgluon.launch.trace.file import open_trace
+from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.units import parse_bandwidth
 
 # Options after the command's first word are the command's own, with or without `--`.
@@ -47,6 +50,14 @@ Port = Annotated[
     int | None, typer.Option(help="The port at which the processes meet. [default: a free one]")
 ]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the placement, and start nothing.")]
+TracePath = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        readable=False,
+        help="Write a timeline of all workers and servers, which Perfetto opens.",
+    ),
+]
 
 
 def run(
@@ -78,6 +89,7 @@ def run(
             help="Make each worker and server a host behind a link of this rate, such as 100Mbit.",
         ),
     ] = None,
+    trace: TracePath = None,
     max_restarts: MaxRestarts = 0,
     grace: Grace = None,
     launcher: on.LauncherName = None,
@@ -107,7 +119,7 @@ def run(
         cluster=on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
         port=port,
     )
-    _run_until_interrupted(spec, timeout, dry_run)
+    _run_until_interrupted(spec, timeout, dry_run, trace)
 
 
 def launch(
@@ -193,14 +205,17 @@ def _parse_variables(option: str, settings: list[str] | None, separator: str) ->
     return variables
 
 
-def _run_until_interrupted(spec: JobSpec, timeout: float | None, dry_run: bool) -> None:
+def _run_until_interrupted(
+    spec: JobSpec, timeout: float | None, dry_run: bool, trace: Path | None = None
+) -> None:
     if dry_run:
         print(describe_placement(spec))
         return
     stop = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stop.set())
     try:
-        run_job(spec, timeout=timeout, stop=stop)
+        with open_trace(trace, lambda text: print(f"[launcher] {text}", file=sys.stderr)) as file:
+            run_job(spec, timeout=timeout, stop=stop, trace=Trace(file) if file else None)
     except JobStoppedError as stopped:
         print(stopped, file=sys.stderr)
         raise typer.Exit(128 + signal.SIGTERM) from None

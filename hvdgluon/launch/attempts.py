@@ -15,6 +15,7 @@ from hvdgluon.launch.remote.start import start_on_cluster
 from hvdgluon.launch.remote.sync import copy_working_folder
 from hvdgluon.launch.spec import JobSpec
 from hvdgluon.launch.supervisor import Limits, supervise
+from hvdgluon.launch.trace.timeline import Timeline, Trace
 
 
 def run_job(
@@ -23,6 +24,7 @@ def run_job(
     output: Callable[[str], None] | None = None,
     timeout: float | None = None,
     stop: threading.Event | None = None,
+    trace: Trace | None = None,
 ) -> None:
     """Run a job to its end, from any thread.
 
@@ -30,6 +32,7 @@ def run_job(
     terminal. Raises `ProcessFailedError` for a failure with no restart left, and `JobTimeoutError`
     after `timeout` seconds in all. Setting `stop` sends the workers SIGTERM, and raises
     `JobStoppedError` once they have left or their grace is over. No process outlives the call.
+    `trace` gets the spans of every attempt.
     """
     if timeout is not None and not timeout > 0:
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
@@ -42,6 +45,9 @@ def run_job(
         copy_working_folder(cluster, hosts, cluster.sync_folder, stop)
     for restarts in range(spec.max_restarts + 1):
         attempt = replace(spec, restart_count=restarts)
+        if trace is not None:
+            lines.timeline = Timeline(trace, attempt)
+            attempt = replace(attempt, trace_bytes=lines.timeline.bytes_per_process)
         if cluster is None:
             start = start_on_this_machine(attempt, lines)
         else:

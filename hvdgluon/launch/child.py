@@ -17,6 +17,7 @@ from hvdgluon.launch.keeper import ASK_TO_STOP, GRACE_SECONDS
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.processes import ProcessSpec
+from hvdgluon.launch.trace.spool import Spool
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _LINES_KEPT = 100
@@ -37,6 +38,7 @@ class Supervised(Protocol):
     @property
     def last_lines(self) -> list[str]: ...
     def poll(self) -> None: ...
+    def pass_on_spans(self) -> None: ...
     def ask_to_stop(self) -> None: ...
     def stop(self) -> None: ...
     def close(self, patience_seconds: float) -> None: ...
@@ -50,6 +52,7 @@ class Child:
         self.status: int | None = None
         self._output = output
         self._last_lines: deque[str] = deque(maxlen=_LINES_KEPT)
+        self._spool = None if process.trace_bytes is None else Spool(process.trace_bytes)
         self._report, report_writer = os.pipe()
         cores = ",".join(map(str, process.cores))
         namespace = [] if process.network_namespace is None else [process.network_namespace]
@@ -57,7 +60,7 @@ class Child:
         try:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", _KEEPER, *settings, *process.command],
-                env=process.env,
+                env={**process.env, **(self._spool.variables if self._spool else {})},
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -67,6 +70,8 @@ class Child:
             )
         except BaseException:
             os.close(self._report)
+            if self._spool:
+                self._spool.close()
             raise
         finally:
             os.close(report_writer)
@@ -94,6 +99,11 @@ class Child:
         for descriptor in list(self._open_streams):
             self._read_stream(descriptor, flush=exited)
 
+    def pass_on_spans(self) -> None:
+        """Call it often: no descriptor tells of new spans."""
+        if self._spool and self._spool.is_due:
+            self._read_spans(self._spool)
+
     def ask_to_stop(self) -> None:
         """Send SIGTERM to the process alone."""
         with contextlib.suppress(BrokenPipeError):
@@ -115,6 +125,13 @@ class Child:
         os.close(self._report)
         for pipe in self._pipes:
             pipe.close()
+        if self._spool:
+            with contextlib.closing(self._spool):
+                self._read_spans(self._spool)
+
+    def _read_spans(self, spool: Spool) -> None:
+        for lines in spool.read():
+            self._output.add_spans(self.slot, lines)
 
     def _read_status(self) -> bool:
         try:
@@ -171,6 +188,8 @@ def poll_children(children: Sequence[Supervised]) -> list[Supervised]:
         poller.register(descriptor, select.POLLIN)
     for child in dict.fromkeys(owners[fd] for fd, _ in poller.poll(_TICK_SECONDS * 1000)):
         child.poll()
+    for child in children:
+        child.pass_on_spans()
     return [child for child in running if child.status is not None]
 
 

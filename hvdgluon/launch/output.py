@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 from hvdgluon.launch.placement import Slot
+from hvdgluon.launch.trace.timeline import Timeline
 
 _LONGEST_LINE = 1 << 22  # output that never ends a line must not fill the launcher's memory
 # Cursor moves and erasures would damage the prefix and other ranks' lines. Colours (m) may stay.
@@ -53,6 +54,7 @@ class Output:
     """Where a job's lines go: to a function, or else to the launcher's own two streams."""
 
     def __init__(self, receive: Callable[[str], None] | None) -> None:
+        self.timeline: Timeline | None = None
         self._receive = receive
         self._on_terminal = receive is None and sys.stderr.isatty()
         self._progress = ""
@@ -77,6 +79,10 @@ class Output:
             self._draw("")
             _write(sys.stderr if is_stderr else sys.stdout, "\n".join(prefixed) + "\n")
             self._draw(progress)
+
+    def add_spans(self, slot: Slot, lines: list[str], clock_offset: float = 0.0) -> None:
+        if self.timeline is not None:
+            self.timeline.add(slot, lines, clock_offset)
 
     def announce(self, text: str) -> None:
         """The launcher's own words."""

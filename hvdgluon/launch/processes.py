@@ -28,6 +28,7 @@ _OUTER_JOB_VARIABLES = (
     "HOROVOD_RANK",
     "HOROVOD_SIZE",
     "HVDGLUON_RANK",
+    "HVDGLUON_TRACE",
     "HVDGLUON_TTY",
     "KVSTORE_SECRET",
     "OMPI_COMM_WORLD_",
@@ -45,6 +46,7 @@ class ProcessSpec:
     env: Mapping[str, str] = field(repr=False)  # holds the job's secret
     cores: tuple[int, ...] = ()
     network_namespace: int | None = None  # a descriptor; None is the launcher's own
+    trace_bytes: int | None = None
 
 
 def describe_processes(
@@ -61,7 +63,8 @@ def describe_processes(
         # Pinning would crowd a user's larger thread count onto too few cores.
         threads = env.get("OMP_NUM_THREADS", "")
         crowded = threads.isdecimal() and int(threads) > len(slot.cores)
-        processes.append(ProcessSpec(slot, command, env, () if crowded else slot.cores))
+        cores = () if crowded else slot.cores
+        processes.append(ProcessSpec(slot, command, env, cores, trace_bytes=spec.trace_bytes))
     return processes
 
 

@@ -37,6 +37,7 @@ class JobSpec:
 
     `cluster` runs the job on other hosts. `port` is the rendezvous's; by default, any free one.
     `server_command` is a program that does more than our server, and then serves as one.
+    `trace_bytes` is each process's room in a trace, which the launcher sets if it writes one.
     """
 
     command: Sequence[str]
@@ -56,6 +57,7 @@ class JobSpec:
     cluster: Cluster | None = None
     port: int | None = None
     server_command: Sequence[str] | None = None
+    trace_bytes: int | None = None
 
     def __post_init__(self) -> None:
         _check_command(self.command)

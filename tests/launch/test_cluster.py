@@ -16,7 +16,8 @@ import pytest
 import scripts
 from conformance.world import World
 from needs import missing, need_lab
-from paths import TESTS
+from paths import ROOT, TESTS
+from traces import read_trace
 
 from hvdgluon.launch.lab import Lab
 
@@ -86,7 +87,8 @@ def site(tmp_path_factory):
     (folder / "sshd_config").write_text(
         f"Port 2222\nHostKey {folder}/host_key\nAuthorizedKeysFile {folder}/key.pub\n"
         "StrictModes no\nUsePAM no\nPasswordAuthentication no\nPidFile none\nPermitUserRC no\n"
-        f"SetEnv HOME={folder} HVDGLUON_TEST_RUN={os.environ['HVDGLUON_TEST_RUN']}\n"
+        f"SetEnv HOME={folder} HVDGLUON_TEST_RUN={os.environ['HVDGLUON_TEST_RUN']} "
+        f"PYTHONPATH={ROOT}\n"  # the agents are this checkout's, whichever one is installed
     )
     os.makedirs("/run/sshd", exist_ok=True)  # sshd insists on this empty folder
     with contextlib.closing(Lab(2, None)) as lab, contextlib.ExitStack() as servers:
@@ -128,6 +130,16 @@ def start_sleepers(site, *flags):
     launcher = site.start("-n", "4", *flags, "sh", "-c", "setsid sleep 170 & echo $!; wait")
     lines = sorted(launcher.stdout.readline() for _ in range(4))
     return launcher, [psutil.Process(int(line.split()[-1])) for line in lines]
+
+
+@LAUNCHERS
+def test_a_trace_has_every_span_of_every_host(site, tmp_path, launcher):
+    code = "from kvstore import trace\nfor n in range(20000): trace.add('work', 'piece', n, n + 1)"
+    path = tmp_path / "trace.json"
+    result = site.run("-n", "4", "--launcher", launcher, "--trace", path, "python", "-c", code)
+    assert result.returncode == 0, result.stderr
+    counts = {name: len(rows["work"]) for name, rows in read_trace(path).items()}
+    assert counts == {f"worker {rank}": 20000 for rank in range(4)}
 
 
 TRAIN = """

@@ -70,6 +70,9 @@ class _Relay(Output):
     def show_progress(self, slot: Slot, text: str) -> None:
         _send("progress", slot=slot.name, text=text)
 
+    def add_spans(self, slot: Slot, lines: list[str], clock_offset: float = 0.0) -> None:
+        _send("spans", slot=slot.name, lines=lines)
+
 
 class _RendezvousElsewhere(Rendezvous):
     def __init__(self, variables: Mapping[str, Mapping[str, str]]) -> None:
@@ -90,6 +93,7 @@ class _Agent:
     def serve(self, inbox: _Inbox) -> None:
         orders = {
             "locate": self._locate,
+            "clock": lambda: _send("reply", time=time.perf_counter()),
             "meet": self._meet,
             "start": self._start,
             "ask_to_stop": self._ask_to_stop,

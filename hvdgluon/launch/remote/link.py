@@ -28,6 +28,7 @@ class Link:
         self.host = host
         self.children: dict[str, RemoteChild] = {}
         self.deserter: str | None = None
+        self.clock_offset = 0.0  # the seconds by which the host's perf_counter is ahead of ours
         self._cluster, self._output = cluster, output
         self._reply: Message | None = None
         self._complaints: deque[str] = deque(maxlen=_COMPLAINTS_KEPT)
@@ -155,6 +156,9 @@ class Link:
             child = self.children[message["slot"]]
             child.last_lines = (child.last_lines + message["lines"])[-_COMPLAINTS_KEPT:]
             self._output.show_lines(child.slot, message["lines"], message["is_stderr"])
+        elif kind == "spans":
+            slot = self.children[message["slot"]].slot
+            self._output.add_spans(slot, message["lines"], self.clock_offset)
         elif kind == "exit":
             child = self.children[message["slot"]]
             child.status, child.last_lines = message["status"], message["lines"]
@@ -186,6 +190,9 @@ class RemoteChild:
 
     def poll(self) -> None:
         self._link.poll()
+
+    def pass_on_spans(self) -> None:
+        """The agent sends them, and `poll` takes them."""
 
     def ask_to_stop(self) -> None:
         self._link.send("ask_to_stop", slot=self.slot.name)

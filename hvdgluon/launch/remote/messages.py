@@ -13,7 +13,7 @@ HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 7.0
 
 # Login scripts print to the same stream. The number changes whenever the messages do.
-_MARK = b"hvdgluon-agent-1 "
+_MARK = b"hvdgluon-agent-2 "
 
 
 def encode(kind: str, **fields: Any) -> bytes:

@@ -22,6 +22,7 @@ from hvdgluon.launch.spec import JobSpec
 from hvdgluon.launch.supervisor import StartedJob
 
 _REPLY_SECONDS = 60.0
+_CLOCK_READINGS = 8
 # Two mpiruns that start at once race to make their shared temporary folder.
 _MPIRUN_GAP_SECONDS = 0.1
 # Settings of the job. Other variables describe the launcher's machine, and stay there.
@@ -55,6 +56,9 @@ def start_on_cluster(
             opened.callback(link.end)
 
         hosts = _locate(cluster, links, stop)
+        if spec.trace_bytes is not None:
+            for link in links:
+                link.clock_offset = _clock_offset(link, stop)
         slots = assign_hosts(place(spec, cores=[]), [hosts[entry] for entry in entries])
         job = asdict(replace(spec, cluster=None, command=[os.fspath(w) for w in spec.command]))
         first = links[0]
@@ -110,6 +114,18 @@ def _locate(cluster: Cluster, links: list[Link], stop: threading.Event) -> dict[
     if len(hosts) > 1:
         _check_addresses(list(hosts.values()))
     return hosts
+
+
+def _clock_offset(link: Link, stop: threading.Event) -> float:
+    """As NTP finds it: the host read its clock in the middle of the quickest round trip."""
+    readings = []
+    for _ in range(_CLOCK_READINGS):
+        sent = time.perf_counter()
+        link.send("clock")
+        [reply] = _await_replies([link], stop)
+        round_trip = time.perf_counter() - sent
+        readings.append((round_trip, reply["time"] - sent - round_trip / 2))
+    return min(readings)[1]
 
 
 def _check_addresses(hosts: list[Host]) -> None:
