@@ -13,6 +13,7 @@ from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.errors import HvdgluonError, JobError, UsageError
 from hvdgluon.launch import run_job
+from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.compare.figures import figures_of
 from hvdgluon.tools.measure.compare.results import EpochResult, Results, RunResult
 from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, Training, warm_up_steps
@@ -90,10 +91,12 @@ class BuiltInWorkload(Workload):
         except HvdgluonError as error:
             observer.say(f"No weight errors, for the reference failed: {error}")
 
-    def measure(self, run: Contender, folder: Path, observer: Observer) -> RunResult:
+    def measure(
+        self, run: Contender, folder: Path, observer: Observer, trace: Trace | None = None
+    ) -> RunResult:
         training, workspace = self._training, Workspace(folder)
         try:
-            self._train(Orders(training, run), folder, observer)
+            self._train(Orders(training, run), folder, observer, trace)
             reports = [workspace.read_report(rank) for rank in range(run.workers)]
         except HvdgluonError as error:
             return RunResult(**asdict(run), error=str(error))
@@ -109,7 +112,9 @@ class BuiltInWorkload(Workload):
             history=history,
         )
 
-    def _train(self, orders: Orders, folder: Path, observer: Observer) -> None:
+    def _train(
+        self, orders: Orders, folder: Path, observer: Observer, trace: Trace | None = None
+    ) -> None:
         run, workspace = orders.run, Workspace(folder)
         workspace.write_orders(orders)
         command = [*own_module("compare.worker", self.cluster), str(folder)]
@@ -117,6 +122,7 @@ class BuiltInWorkload(Workload):
             job_of(run, command, folder, self.env_of(run), self.cluster),
             output=lambda line: observer.end_epoch() if line.endswith(EPOCH_DONE) else None,
             timeout=self.timeout,
+            trace=trace,
         )
         if not workspace.is_complete(orders):
             raise JobError("A worker exited before it had finished training.")
