@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from hvdgluon.cli import hosts as on
+from hvdgluon.cli.run import TracePath
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.lists import parse_counts, split_names
 
@@ -119,6 +120,7 @@ def compare(
     fresh: Annotated[
         bool, typer.Option("--fresh", help="Measure again the runs that --out already holds.")
     ] = False,
+    trace: TracePath = None,
     launcher: on.LauncherName = None,
     hosts: on.Hosts = None,
     ssh_options: on.SshOptions = None,
@@ -166,7 +168,7 @@ def compare(
     _unwind_on_hangup()
     with shown_progress(1 if command else (_MODEL_DEFAULTS | of_model)["epochs"]) as observer:
         results = run_comparison(
-            workload(runs, cluster, timeout), out, fresh=fresh, observer=observer
+            workload(runs, cluster, timeout), out, fresh=fresh, observer=observer, trace=trace
         )
     print_table(results)
     typer.echo(f"\nWrote {out / RESULTS_FILE} and {out / REPORT_FILE}")

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.trace.file import TraceFile, open_trace
+from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.compare import earlier
 from hvdgluon.tools.measure.compare.results import REPORT_FILE, RESULTS_FILE, Results, write_results
 from hvdgluon.tools.measure.compare.workload import Observer, Workload
@@ -15,27 +17,42 @@ from hvdgluon.tools.measure.contenders import REFERENCE
 
 
 def run_comparison(
-    workload: Workload, out: Path, *, fresh: bool = False, observer: Observer | None = None
+    workload: Workload,
+    out: Path,
+    *,
+    fresh: bool = False,
+    observer: Observer | None = None,
+    trace: Path | None = None,
 ) -> Results:
     """Measure the reference and the workload's runs, rewriting `out/results.json` as each ends.
 
-    Unless `fresh`, runs that the file already holds are kept and not measured again.
+    Unless `fresh`, runs that the file already holds are kept and not measured again. The
+    file `trace` gets the spans of those that are measured.
     """
+    observer = observer or Observer()
     parent = workload.folder_parent()
     with tempfile.TemporaryDirectory(prefix="hvdgluon-compare-", dir=parent) as name:
         workload.validate(Path(name))
-        with _held(out):
-            return _measure_all(workload, Path(name), out, fresh, observer or Observer())
+        # In this order, because the trace may lie in `out`.
+        with _held(out), open_trace(trace, observer.say) as trace_file:
+            return _measure_all(workload, Path(name), out, fresh, observer, trace_file)
 
 
 def _measure_all(
-    workload: Workload, folder: Path, out: Path, fresh: bool, observer: Observer
+    workload: Workload,
+    folder: Path,
+    out: Path,
+    fresh: bool,
+    observer: Observer,
+    trace: TraceFile | None,
 ) -> Results:
     results, path = workload.plan(observer), out / RESULTS_FILE
     runs = [REFERENCE, *workload.runs]
     done = {} if fresh else earlier.finished_runs(path, results, runs)
     if done:
         observer.say(f"Kept {len(done)} finished runs of {path}. --fresh measures them again.")
+        if trace:
+            observer.say("The trace will lack the runs that were kept.")
     if copy := earlier.set_aside(path, len(done)):
         reason = None if fresh else earlier.obstacle(path, results)
         why = f" None is kept, because {reason}." if reason else ""
@@ -53,7 +70,8 @@ def _measure_all(
             (own_folder := folder / str(number)).mkdir()
             if run not in done:
                 observer.start(run, len(done), len(runs))
-                done[run] = workload.measure(run, own_folder, observer)
+                part = Trace(trace, run.name, len(runs) - len(done)) if trace else None
+                done[run] = workload.measure(run, own_folder, observer, part)
                 record()
                 observer.end(done[run])
             elif run is REFERENCE and results.unfinished:

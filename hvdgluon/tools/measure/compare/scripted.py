@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.check.runs import check_script
 from hvdgluon.tools.measure.compare.figures import figures_of
 from hvdgluon.tools.measure.compare.results import Results, RunResult
@@ -59,7 +60,9 @@ class ScriptWorkload(Workload):
             **self.machine(),
         )
 
-    def measure(self, run: Contender, folder: Path, observer: Observer) -> RunResult:
+    def measure(
+        self, run: Contender, folder: Path, observer: Observer, trace: Trace | None = None
+    ) -> RunResult:
         script, about = self._script, self._about
         is_plain = about.written_for == "one process"
         as_written = run.stock and (run.backend != "local" or is_plain)
@@ -72,7 +75,7 @@ class ScriptWorkload(Workload):
             straggler=script.straggler,
             keeps_trainer=about.mode != "sync",
         )
-        watched = watch(script.command, orders, self.env_of(run), self.cluster, self.timeout)
+        watched = watch(script.command, orders, self.env_of(run), self.cluster, self.timeout, trace)
         observer.end_epoch()
         if watched.error:
             return RunResult(**asdict(run), error=watched.error)

@@ -10,6 +10,7 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, own_redis
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.placement import place_on_this_host
+from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.compare.results import Results, RunResult
 from hvdgluon.tools.measure.contenders import Contender
 from hvdgluon.tools.measure.laps import BLOCKS
@@ -64,7 +65,9 @@ class Workload(ABC):
         """Results without runs. It may change `runs` to suit the workload."""
 
     @abstractmethod
-    def measure(self, run: Contender, folder: Path, observer: Observer) -> RunResult:
+    def measure(
+        self, run: Contender, folder: Path, observer: Observer, trace: Trace | None = None
+    ) -> RunResult:
         """Never raises for the run's own failure: the result's `error` holds the reason."""
 
     def prepare_reference(self, folder: Path, observer: Observer) -> None:  # noqa: B027 (optional)

@@ -15,6 +15,7 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import run_job
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.python_command import split_command, under_module
+from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.contenders import job_of
 from hvdgluon.tools.measure.script.protocol import MARK, Orders
 
@@ -51,6 +52,7 @@ def watch(
     env: Mapping[str, str],
     cluster: Cluster | None,
     timeout: float | None,
+    trace: Trace | None = None,
 ) -> Watched:
     """Never raises for the script's own failure: the result's `error` holds the reason."""
     workers = orders.contender.workers
@@ -69,8 +71,9 @@ def watch(
     with tempfile.TemporaryDirectory(prefix="hvdgluon-watch-") as folder:
         program = under_module(command, __package__ or "")
         job = job_of(orders.contender, program, Path(folder), {**env, **orders.as_env()}, cluster)
+        job = replace(job, grace_seconds=0)
         try:
-            run_job(replace(job, grace_seconds=0), output=receive, timeout=timeout, stop=stop)
+            run_job(job, output=receive, timeout=timeout, stop=stop, trace=trace)
         except JobError as error:
             lines = (line for line in str(error).split("\n") if MARK not in line)
             watched.error = "\n".join(lines)
