@@ -2,6 +2,8 @@
 
 import json as json_text
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -9,6 +11,7 @@ import typer
 
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.lists import parse_counts
+from hvdgluon.tools.planner.tables import Tables
 from hvdgluon.units import parse_bandwidth, parse_count, parse_price, parse_rate, parse_seconds
 
 Value = TypeVar("Value")
@@ -28,11 +31,26 @@ def plan(
     step_time: Annotated[
         str | None, _text("TIME", "One worker's step alone, such as 50ms.")
     ] = None,
+    data_time: Annotated[str | None, _text("TIME", "To load its batch. Default: 0.")] = None,
     workers: Annotated[str | None, _text("COUNT", "Hosts with one worker each.")] = None,
     bandwidth: Annotated[str | None, _text("RATE", "Each host's link, such as 10Gbit.")] = None,
     servers: Annotated[str | None, _text("COUNT", "Dedicated. Default: those needed.")] = None,
     batch_size: Annotated[str | None, _text("COUNT", "Of one worker. Default: 32.")] = None,
     shape: Annotated[str | None, _text("SIZES", "A sample for --model, as 3,224,224.")] = None,
+    largest_layer: Annotated[
+        str | None, _text("SHARE", "Its share of the weights. Default: 12.5%.")
+    ] = None,
+    update_on_kvstore: Annotated[
+        bool, typer.Option("--update-on-kvstore", help="Servers update, so their step blocks.")
+    ] = False,
+    sparse_params: Annotated[
+        str | None, _text("COUNT", "Those weights that are in tables with sparse gradients.")
+    ] = None,
+    touched_rows: Annotated[str | None, _text("COUNT", "Of those, by a worker in a step.")] = None,
+    row_width: Annotated[str | None, _text("COUNT", "Weights in a row. Default: 16.")] = None,
+    sparse_weights: Annotated[
+        bool, typer.Option("--sparse-weights", help="The tables are SparseEmbeddings.")
+    ] = False,
     fabric: Annotated[str | None, _text("RATE", "All that the network carries at once.")] = None,
     latency: Annotated[str | None, _text("TIME", "Of one message. Default: 50us.")] = None,
     sum_rate: Annotated[str | None, _text("COUNT", "Values a server adds a second.")] = None,
@@ -45,7 +63,6 @@ def plan(
 ) -> None:
     """Predict step time, bottleneck and cost for allreduce and for parameter servers."""
     from hvdgluon.tools.planner import measured
-    from hvdgluon.tools.planner.model import Problem
     from hvdgluon.tools.planner.plan import make_plan
     from hvdgluon.tools.planner.prices import Prices
     from hvdgluon.tools.planner.text import print_plan
@@ -62,9 +79,15 @@ def plan(
     server_count = _read("--servers", servers, parse_count)
     link = _read("--bandwidth", bandwidth, _parse_link)
     batch = _read("--batch-size", batch_size, parse_count)
+    share = _read("--largest-layer", largest_layer, _parse_share)
+    table_weights = _read("--sparse-params", sparse_params, parse_count)
+    rows = _read("--touched-rows", touched_rows, parse_count)
+    width = _read("--row-width", row_width, parse_count)
     optional: dict[str, Any] = {
+        "data_seconds": _read("--data-time", data_time, _parse_delay),
+        "largest_layer": share,
         "fabric": _read("--fabric", fabric, _parse_link),
-        "latency": _read("--latency", latency, lambda text: parse_seconds(text, zero=True)),
+        "latency": _read("--latency", latency, _parse_delay),
         "sum_rate": _read("--sum-rate", sum_rate, parse_rate),
         "update_rate": _read("--update-rate", update_rate, parse_rate),
     }
@@ -74,7 +97,7 @@ def plan(
         gpu = _read("--gpu-server-price", gpu_server_price, parse_price)
         prices = Prices(hourly, hourly if plain is None else plain, hourly if gpu is None else gpu)
 
-    found = measured.from_file(results) if results else measured.Measured()
+    found = measured.from_file(results, share) if results else measured.Measured()
     worker_count = _needed("--workers 8", worker_count or found.workers)
     link = _needed("--bandwidth 10Gbit", link or found.link)
     if model:  # slow, so after every other check
@@ -82,12 +105,24 @@ def plan(
         found = measured.from_model(
             model, sample, batch or int(found.batch_size), timed=not seconds
         )
-    problem = Problem(
-        _needed("--params 250M", parameters or found.parameters),
-        _needed("--step-time 50ms", seconds or found.step_seconds(batch or found.batch_size)),
-        link,
-        batch or found.batch_size,
-        engines=found.engines,
+    found = replace(
+        found,
+        parameters=_needed("--params 250M", parameters or found.parameters),
+        sparse_parameters=table_weights or found.sparse_parameters,
+        row_width=width or found.row_width,
+        sparse_weights=sparse_weights or found.sparse_weights,
+    )
+    problem = found.problem(link, batch or found.batch_size)
+    if not problem.tables and (rows or width or sparse_weights):
+        raise UsageError(
+            "--touched-rows, --row-width and --sparse-weights describe tables with sparse "
+            "gradients, and none is known. Give their size, as in --sparse-params 16M."
+        )
+    problem = replace(
+        problem,
+        step_seconds=_needed("--step-time 50ms", seconds or problem.step_seconds or None),
+        update_on_servers=update_on_kvstore,
+        tables=problem.tables and _checked_tables(problem.tables, rows, problem.parameters),
         **{name: value for name, value in optional.items() if value is not None},
     )
     made = make_plan(problem, worker_count, server_count, prices, found.notes)
@@ -101,11 +136,38 @@ def plan(
         print_plan(made)
 
 
+def _checked_tables(tables: Tables, rows: int | None, parameters: int) -> Tables:
+    if tables.parameters > parameters:
+        raise UsageError(
+            f"--sparse-params is {tables.parameters:,}, but the whole model has {parameters:,} "
+            "weights. The tables are part of the model: count them in --params too."
+        )
+    if tables.row_width > tables.parameters:
+        raise UsageError(
+            f"A row of {tables.row_width:,.0f} weights is larger than the tables, which have "
+            f"{tables.parameters:,}. Give a smaller --row-width."
+        )
+    touched = _needed("--touched-rows 32", rows or tables.touched_rows or None)
+    return replace(tables, touched_rows=min(touched, tables.parameters / tables.row_width))
+
+
 def _read(option: str, text: str | None, parse: Callable[[str], Value]) -> Value | None:
     try:
         return None if text is None else parse(text)
     except UsageError as error:
         raise UsageError(f"{option}: {error}") from None
+
+
+def _parse_delay(text: str) -> float:
+    return parse_seconds(text, zero=True)
+
+
+def _parse_share(text: str) -> float:
+    number, percent = text.strip().removesuffix("%"), text.strip().endswith("%")
+    with suppress(ValueError):
+        if 0 < (share := float(number) / (100 if percent else 1)) <= 1:
+            return share
+    raise UsageError(f"{text!r} is not a share above 0 and up to 100%. Give one as 40% or 0.4.")
 
 
 def _parse_link(text: str) -> float:

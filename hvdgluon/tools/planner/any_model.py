@@ -1,8 +1,10 @@
-"""Building a model of any kind, far enough to count its weights."""
+"""Building a model of any kind, far enough to count its weights and to time it."""
 
 import inspect
 import math
 import re
+import statistics
+import time
 import warnings
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -17,8 +19,10 @@ from hvdgluon.data.datasets.user_code import names_a_function
 from hvdgluon.errors import UsageError
 from hvdgluon.models import USUAL_CLASSES, Shape
 from hvdgluon.tensors.arrays import arrays_in
+from hvdgluon.tensors.parameters import storage_types
 from hvdgluon.zoo import load_zoo
 
+_TIMING_SECONDS = 1
 _TOKENS = (35,)
 _IMAGES = ((3, 32, 32), (3, 224, 224), (3, 512, 512))
 _CLIPS = ((3, 32, 224, 224), (3, 36, 224, 224), (3, 40, 224, 224), (3, 16, 112, 112))
@@ -29,6 +33,8 @@ class Built(NamedTuple):
     sample: Shape
     weights: int
     note: str
+    trainer: mx.gluon.Trainer | None = None
+    """Keep it while the net runs: a `row_sparse` weight gets its rows through a trainer."""
 
 
 def build_any(name: str, shape: Shape | None) -> Built:
@@ -63,13 +69,37 @@ def run_forward(net: Block, batch: NDArray) -> list[NDArray]:
     return list(arrays_in(net(*arguments)))
 
 
+def time_compute(name: str, net: Block, batch_shape: Shape) -> float:
+    """The median seconds of forward and backward, after a first pass."""
+    seconds: list[float] = []
+    try:
+        batch = mx.nd.random.uniform(shape=batch_shape)
+        while len(seconds) < 3 or sum(seconds[1:]) < _TIMING_SECONDS:
+            began = time.perf_counter()
+            with mx.autograd.record():
+                losses = [output.sum() for output in run_forward(net, batch)]
+                loss = mx.nd.add_n(*losses)
+            loss.backward()
+            mx.nd.waitall()
+            seconds.append(time.perf_counter() - began)
+    except Exception as error:  # a user's forward pass can raise anything
+        raise UsageError(
+            f"Cannot time {name} on {batch_shape[0]:,} samples: "
+            f"{models.reason_of(error).rstrip('.')}. Give --step-time, or a smaller --batch-size."
+        ) from error
+    return statistics.median(seconds[1:])
+
+
 def _settle(name: str, samples: list[Shape], build: Any) -> Built:
     """A forward pass settles deferred shapes. One that fails after that is good enough."""
     failures, counted = [], None
     for sample in samples:
         net = build(sample)
+        sparse = [p for p in net.collect_params().values() if storage_types(p)[0] == "row_sparse"]
+        trainer = None
         try:
             net.initialize(ctx=mx.cpu())
+            trainer = mx.gluon.Trainer(sparse, "sgd") if sparse else None
             for mode in (mx.autograd.predict_mode, mx.autograd.train_mode):
                 with mode():  # an auxiliary head may run only in training
                     run_forward(net, mx.nd.zeros((1, *sample)))
@@ -84,7 +114,7 @@ def _settle(name: str, samples: list[Shape], build: Any) -> Built:
                 mx.nd.waitall()
         if _is_settled(net) and (ran or not counted):
             note = f"{name} was built for samples of shape {sample}."
-            counted = Built(net, sample, _count(net), note)
+            counted = Built(net, sample, _count(net), note, trainer)
             if ran or not names_a_function(name):
                 break
     if counted is None or not counted.weights:

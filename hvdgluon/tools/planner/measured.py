@@ -3,16 +3,22 @@
 import os
 import reprlib
 import statistics
-import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.measure.compare.results import RESULTS_FILE, Results, RunResult, read_results
-from hvdgluon.tools.planner.model import Architecture, Engines, Problem, predict
+from hvdgluon.tools.planner.model import (
+    FORWARD_SHARE,
+    Architecture,
+    Engines,
+    Prediction,
+    Problem,
+    predict,
+)
+from hvdgluon.tools.planner.tables import BYTES_PER_WEIGHT, USUAL_ROW_WIDTH, Tables
 
-_TIMING_SECONDS = 1
 _SMALLEST, _LARGEST = 1e-6, 1e15  # between these, no product or ratio overflows
 
 
@@ -24,6 +30,13 @@ class Measured:
     batch_size: float = Problem.batch_size
     compute_seconds: float | None = None
     update_seconds: float = 0
+    data_seconds: float = 0
+    largest_layer: float = Problem.largest_layer
+    sparse_parameters: int = 0
+    touched_weights: float = 0
+    """Those in the rows that one sample touches. Zero if that is not known."""
+    row_width: float = USUAL_ROW_WIDTH
+    sparse_weights: bool = False
     workers: int | None = None
     link: float | None = None
     engines: Engines = field(default_factory=Engines)
@@ -34,9 +47,24 @@ class Measured:
             return None
         return self.compute_seconds * batch_size / self.batch_size + self.update_seconds
 
+    def problem(self, link: float, batch_size: float) -> Problem:
+        """What is not known counts as zero."""
+        rows = self.touched_weights * batch_size / self.row_width
+        tables = Tables(self.sparse_parameters, rows, self.row_width, self.sparse_weights)
+        return Problem(
+            self.parameters or 0,
+            self.step_seconds(batch_size) or 0,
+            link,
+            batch_size,
+            engines=self.engines,
+            data_seconds=self.data_seconds * batch_size / self.batch_size,
+            largest_layer=self.largest_layer,
+            tables=tables if tables.parameters else None,
+        )
 
-def from_file(path: Path) -> Measured:
-    """`path` is a `results.json`, or the folder that holds one."""
+
+def from_file(path: Path, largest_layer: float | None = None) -> Measured:
+    """`path` is a `results.json`, or the folder that holds one. It does not tell the layers."""
     path = path / RESULTS_FILE if os.path.isdir(path) else path  # Path.is_dir() can raise
     results = read_results(path)
     if results.script and not _finished(results):
@@ -47,13 +75,19 @@ def from_file(path: Path) -> Measured:
                 f"{path} is damaged: {name} is {reprlib.repr(value)}. "
                 "Give a results.json that hvdgluon compare wrote."
             )
-    return from_results(results)
+    return from_results(results, largest_layer or Problem.largest_layer)
 
 
 def _numbers(results: Results) -> Iterator[tuple[str, float, float]]:
     """Each number that the planner computes with: its name, value and least value."""
     yield "parameters", results.parameters, 1
     yield "cores", results.cores, 1
+    sparse_bytes, touched_bytes = _table_bytes(results)
+    if sparse_bytes:
+        yield "sparse_bytes", sparse_bytes, BYTES_PER_WEIGHT
+        yield "touched_bytes", touched_bytes, 0
+        dense_bytes = BYTES_PER_WEIGHT * results.parameters - sparse_bytes
+        yield "the model's size without sparse_bytes", dense_bytes, 0
     if results.training:
         yield "batch_size", results.training.batch_size, 1
     for run in _finished(results):
@@ -63,7 +97,7 @@ def _numbers(results: Results) -> Iterator[tuple[str, float, float]]:
         for name in ("step_ms", "compute_ms", "bandwidth", "samples_per_step"):
             if value := getattr(run, name):
                 yield f"{name} {of}", value, _SMALLEST
-        for name in ("update", "data"):
+        for name in ("update", "data", "wait", "communicate"):
             yield f"time_ms.{name} {of}", run.time_ms.get(name, 0), 0
 
 
@@ -71,7 +105,12 @@ def _finished(results: Results) -> list[RunResult]:
     return [run for run in results.runs if not run.error and run.step_ms]
 
 
-def from_results(results: Results) -> Measured:
+def _table_bytes(results: Results) -> tuple[int, float]:
+    """Of the tables, and of the rows that one sample touches. Zero where the file does not say."""
+    return getattr(results, "sparse_bytes", 0) or 0, getattr(results, "touched_bytes", 0) or 0
+
+
+def from_results(results: Results, largest_layer: float) -> Measured:
     good = _finished(results)
     ours = [run for run in good if is_modelled(run) and run.compute_ms]
     # The largest job that had a core for each worker, or else the smallest.
@@ -79,21 +118,52 @@ def from_results(results: Results) -> Measured:
         ours, key=lambda run: (max(run.workers, results.cores), -run.workers), default=None
     )
     alone = next((run for run in good if run.backend == "local"), None)
-    found = Measured(results.parameters, workers=max((run.workers for run in good), default=None))
+    sparse_bytes, touched_bytes = _table_bytes(results)
+    found = Measured(
+        results.parameters,
+        workers=max((run.workers for run in good), default=None),
+        largest_layer=largest_layer,
+        sparse_parameters=sparse_bytes // BYTES_PER_WEIGHT,
+        touched_weights=touched_bytes / BYTES_PER_WEIGHT,
+    )
     if typical:
-        found = replace(
-            found,
-            batch_size=results.global_batch(typical) / typical.workers,
-            compute_seconds=((typical.compute_ms or 0) + typical.time_ms.get("data", 0)) / 1000,
-            update_seconds=typical.time_ms.get("update", 0) / 1000,
-        )
+        batch_size = results.global_batch(typical) / typical.workers
+        found = _with_times(found, typical, batch_size)
+        if alone and (typical.bandwidth or results.hosts) and not _blocked(typical, results):
+            # Its forward pass waited for weights, and that was counted as compute.
+            found = _with_times(found, alone, batch_size, batch_size / results.global_batch(alone))
     elif alone:
-        seconds = (alone.step_ms or 0) / 1000
-        found = replace(found, batch_size=results.global_batch(alone), compute_seconds=seconds)
+        found = _with_times(found, alone, results.global_batch(alone))
     links = [run.bandwidth / 8 for run in good if run.bandwidth]
     calibrating = [run for run in ours if run.bandwidth and results.workload.straggler == 1]
+    if sparse_bytes and not touched_bytes:
+        calibrating = []  # what they sent is not known
     engines, notes = calibrate(found, results, calibrating)
     return replace(found, link=min(links, default=None), engines=engines, notes=notes)
+
+
+def _with_times(found: Measured, run: RunResult, batch_size: float, scale: float = 1) -> Measured:
+    """`scale` is `batch_size` over that of one of the run's workers."""
+    data, update = run.time_ms.get("data", 0), run.time_ms.get("update", 0)
+    compute = run.compute_ms or 0
+    if run.backend == "local":  # it exchanges nothing, so the rest of its step is its own work
+        compute = max((run.step_ms or 0) - data - update, compute, _SMALLEST)
+    return replace(
+        found,
+        batch_size=batch_size,
+        compute_seconds=scale * compute / 1000,
+        update_seconds=update / 1000,
+        data_seconds=scale * data / 1000,
+    )
+
+
+def _blocked(run: RunResult, results: Results) -> bool:
+    """Whether a run on a slow link finished each step before it began the next.
+
+    The built-in loop always does. A script did if it met the link's time inside `step()`.
+    """
+    inside = run.time_ms.get("wait", 0) + run.time_ms.get("communicate", 0)
+    return results.script is None or inside > (run.compute_ms or 0)
 
 
 def is_modelled(run: RunResult) -> bool:
@@ -110,16 +180,14 @@ def calibrate(
     """Each engine's share of the link's rate, from the runs that spent most of a step on links."""
     shares: dict[Architecture, list[float]] = {"allreduce": [], "dedicated": []}
     for run in runs:
-        alone = found.step_seconds(results.global_batch(run) / run.workers) or 0
-        ideal = Problem(
-            found.parameters or 0, alone, (run.bandwidth or 0) / 8, engines=Engines(1, 1)
-        )
+        problem = found.problem((run.bandwidth or 0) / 8, results.global_batch(run) / run.workers)
+        ideal = replace(problem, engines=Engines(1, 1))
         expected = predict(ideal, architecture_of(run), run.workers, run.servers)
-        fixed, measured = alone + expected.seconds["latency"], (run.step_ms or 0) / 1000
+        fixed = problem.data_seconds + problem.step_seconds + expected.seconds["latency"]
+        measured = (run.step_ms or 0) / 1000
         if expected.bottleneck.endswith("link") and measured > 2 * fixed:
-            shares[expected.architecture].append(
-                (expected.step_seconds - fixed) / (measured - fixed)
-            )
+            busy = measured - _idle_seconds(problem, expected, blocked=_blocked(run, results))
+            shares[expected.architecture].append(min(expected.exchange_seconds / busy, 1))
     default, notes, fitted = Engines(), [], {}
     for name, engine, values in (
         ("allreduce_efficiency", "Horovod", shares["allreduce"]),
@@ -133,33 +201,34 @@ def calibrate(
     return replace(default, **fitted), notes
 
 
+def _idle_seconds(problem: Problem, expected: Prediction, *, blocked: bool) -> float:
+    """The part of a step in which the link that holds it back has nothing to carry."""
+    if expected.blocks or not blocked:
+        return expected.step_seconds - expected.exchange_seconds
+    # Even a loop that waits for each step sends its buckets during backward.
+    hidden = (1 - problem.largest_layer) * (1 - FORWARD_SHARE) * problem.step_seconds
+    return problem.data_seconds + problem.step_seconds - hidden + expected.seconds["latency"]
+
+
 def from_model(name: str, shape: Sequence[int] | None, batch_size: int, *, timed: bool) -> Measured:
-    import mxnet as mx
+    from hvdgluon.tools.planner.any_model import build_any, time_compute
+    from hvdgluon.tools.planner.layers import find_tables, largest_share
 
-    from hvdgluon.models import reason_of
-    from hvdgluon.tools.planner.any_model import build_any, run_forward
-
-    net, sample, weights, note = build_any(name, tuple(shape) if shape else None)
-    found, notes = Measured(weights, batch_size), [note]
-    if not timed:
-        return replace(found, notes=notes)
-    seconds: list[float] = []
-    try:
-        batch = mx.nd.random.uniform(shape=(batch_size, *sample))
-        while len(seconds) < 3 or sum(seconds[1:]) < _TIMING_SECONDS:
-            began = time.perf_counter()
-            with mx.autograd.record():
-                losses = [output.sum() for output in run_forward(net, batch)]
-                loss = mx.nd.add_n(*losses)
-            loss.backward()
-            mx.nd.waitall()
-            seconds.append(time.perf_counter() - began)
-    except Exception as error:  # a user's forward pass can raise anything
-        raise UsageError(
-            f"Cannot time {name} on {batch_size:,} samples: {reason_of(error).rstrip('.')}. "
-            "Give --step-time, or a smaller --batch-size."
-        ) from error
-    notes.append(
-        "Forward and backward were timed on this CPU. For other devices, give --step-time."
-    )
-    return replace(found, compute_seconds=statistics.median(seconds[1:]), notes=notes)
+    built = build_any(name, tuple(shape) if shape else None)
+    net, sample = built.net, built.sample
+    found = Measured(built.weights, batch_size, largest_layer=largest_share(net))
+    found.notes.append(built.note)
+    if timed:
+        found = replace(found, compute_seconds=time_compute(name, net, (batch_size, *sample)))
+        found.notes.append(
+            "Forward and backward were timed on this CPU. For other devices, give --step-time."
+        )
+    if tables := find_tables(net, sample):  # after the timing, because it unhybridizes the net
+        found = replace(
+            found,
+            sparse_parameters=tables.parameters,
+            touched_weights=tables.touched_rows * tables.row_width,
+            row_width=tables.row_width,
+            sparse_weights=tables.sparse_weights,
+        )
+    return found

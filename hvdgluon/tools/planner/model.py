@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from hvdgluon.tools.planner.tables import BYTES_PER_WEIGHT, Tables
+
 Architecture = Literal["allreduce", "dedicated", "colocated"]
 
-BYTES_PER_WEIGHT = 4
+FORWARD_SHARE = 1 / 3  # of the compute: backward does two products for each of forward's
 TCP_EFFICIENCY = 1448 / 1514  # the payload of a full Ethernet frame
 MOST_WORKERS = 1024
 _LEAST_GAIN = 1.25  # of doubling the workers, below which scaling has stopped
@@ -24,7 +26,7 @@ class Engines:
 
 @dataclass(frozen=True)
 class Problem:
-    """`step_seconds` is one worker's step alone. Links are in bytes a second, each way."""
+    """`step_seconds` is one worker's compute alone. Links are in bytes a second, each way."""
 
     parameters: int
     step_seconds: float
@@ -37,10 +39,20 @@ class Problem:
     update_rate: float = 500e6
     """Weights that one server's optimizer updates in a second."""
     engines: Engines = Engines()
+    data_seconds: float = 0
+    """The time to load one worker's batch."""
+    largest_layer: float = 1 / 8
+    """Its share of the dense weights, and of the compute."""
+    update_on_servers: bool = False
+    tables: Tables | None = None
 
     @property
     def model_bytes(self) -> int:
         return self.parameters * BYTES_PER_WEIGHT
+
+    @property
+    def dense_parameters(self) -> int:
+        return self.parameters - (self.tables.parameters if self.tables else 0)
 
 
 @dataclass(frozen=True)
@@ -55,6 +67,9 @@ class Prediction:
     efficiency: float
     bottleneck: str
     seconds: dict[str, float]
+    exchange_seconds: float
+    """Of the links, the fabric and the servers together, without the latency."""
+    blocks: bool
 
 
 def predict(
@@ -62,48 +77,85 @@ def predict(
 ) -> Prediction:
     """`servers` counts only for dedicated ones. Colocated, each worker's host has one."""
     servers = {"allreduce": 0, "dedicated": servers, "colocated": workers}[architecture]
-    size, engines = problem.model_bytes, problem.engines
+    size, engines = _bytes_exchanged(problem, workers, has_servers=servers > 0), problem.engines
     if architecture == "dedicated":
-        worker_bytes, server_bytes = float(size), workers * size / servers
+        worker_bytes, server_bytes = size, workers * size / servers
         fabric_bytes, hops = 2.0 * workers * size, 2
     else:  # a host keeps one part in `workers`, and sends the others out twice
         worker_bytes, server_bytes = 2 * (workers - 1) / workers * size, 0
         fabric_bytes = workers * worker_bytes
         hops = 2 * (workers - 1) if architecture == "allreduce" else 2 * (workers > 1)
+    updated: float = problem.dense_parameters
+    if problem.tables:
+        updated += problem.tables.weights_touched_by(workers)
+        hops *= 3  # the rows take two more round trips
     efficiency = engines.server_efficiency if servers else engines.allreduce_efficiency
-    share = problem.parameters / servers if servers else 0
+    summed = workers * size / BYTES_PER_WEIGHT
+    server_work = summed / problem.sum_rate + updated / problem.update_rate
     # In this order, so that a tie does not blame what adding servers would cure.
     overlapping = {
         "worker link": worker_bytes / (problem.link * efficiency),
         "server link": server_bytes / (problem.link * efficiency),
-        "server update": workers * share / problem.sum_rate + share / problem.update_rate,
+        "server update": server_work / servers if servers else 0,
         "fabric": fabric_bytes / (problem.fabric * efficiency) if problem.fabric else 0,
     }
     exchange = max(overlapping.values())
     if servers:
         exchange += (1 - engines.server_overlap) * overlapping["worker link"]
-    seconds = {"compute": problem.step_seconds, **overlapping, "latency": hops * problem.latency}
-    step = problem.step_seconds + exchange + seconds["latency"]
+    seconds = {
+        "compute": problem.step_seconds,
+        **overlapping,
+        "latency": hops * problem.latency,
+        "data loading": problem.data_seconds,
+    }
+    blocks = problem.tables is not None or (problem.update_on_servers and servers > 0)
+    step = _step_seconds(problem, exchange, seconds["latency"], blocks=blocks)
     return Prediction(
         architecture,
         workers,
         servers,
         step_seconds=step,
         samples_per_second=workers * problem.batch_size / step,
-        efficiency=problem.step_seconds / step,
+        efficiency=seconds_alone(problem) / step,
         bottleneck=max(seconds, key=lambda name: float(f"{seconds[name]:.9g}")),
         seconds=seconds,
+        exchange_seconds=exchange,
+        blocks=blocks,
     )
 
 
-def worker_traffic(problem: Problem) -> float:
-    """Bytes a second, each way, of a worker that exchanges the model once a `step_seconds`."""
-    return problem.model_bytes / problem.step_seconds
+def _step_seconds(problem: Problem, exchange: float, latency: float, *, blocks: bool) -> float:
+    compute = problem.step_seconds
+    if blocks:
+        return problem.data_seconds + compute + exchange + latency
+    # Compute and the exchange are a pipeline of layers. If the exchange is the slower, it idles
+    # during the last layer's backward and forward. If compute is, it waits for the first layer's
+    # sum. The largest layer may be either of them.
+    shorter, longer = sorted((compute, exchange))
+    pipeline = longer + problem.largest_layer * shorter + latency
+    # The script waits for the loss before it loads, so loading overlaps everything but forward.
+    return max(pipeline, problem.data_seconds + FORWARD_SHARE * compute)
+
+
+def _bytes_exchanged(problem: Problem, workers: int, *, has_servers: bool) -> float:
+    """The size of what one worker has summed in a step."""
+    rows = problem.tables.bytes_exchanged(workers, has_servers=has_servers) if problem.tables else 0
+    return float(BYTES_PER_WEIGHT * problem.dense_parameters + rows)
+
+
+def seconds_alone(problem: Problem) -> float:
+    """The step of a worker that loads its data and exchanges nothing."""
+    return _step_seconds(problem, 0, 0, blocks=problem.tables is not None)
+
+
+def worker_traffic(problem: Problem, workers: int) -> float:
+    """Bytes a second, each way, between the servers and a worker that keeps its pace alone."""
+    return _bytes_exchanged(problem, workers, has_servers=True) / seconds_alone(problem)
 
 
 def servers_needed(problem: Problem, workers: int) -> int:
     """The fewest dedicated servers whose links, at their full rate, keep up with that."""
-    links = workers * worker_traffic(problem) / problem.link
+    links = workers * worker_traffic(problem, workers) / problem.link
     return math.ceil(float(f"{links:.12g}"))  # 40.00000000000001 is 40
 
 

@@ -36,8 +36,12 @@ class Plan:
     notes: list[str]
 
     @property
+    def worker_traffic(self) -> float:
+        return model.worker_traffic(self.problem, self.workers)
+
+    @property
     def fabric_traffic(self) -> float:
-        return 2 * self.workers * model.worker_traffic(self.problem)
+        return 2 * self.workers * self.worker_traffic
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -46,7 +50,7 @@ class Plan:
             "model_bytes": self.problem.model_bytes,
             "workers": self.workers,
             "servers_needed": self.servers_needed,
-            "worker_bytes_per_second": model.worker_traffic(self.problem),
+            "worker_bytes_per_second": self.worker_traffic,
             "fabric_bytes_per_second": self.fabric_traffic,
             "inputs": asdict(self.problem),
             "predictions": [
@@ -91,6 +95,8 @@ def make_plan(
     ]
     if workers > 1 and all(option.prediction.efficiency * workers < 1 for option in options):
         notes.append("One worker alone is faster than any of these.")
+    if problem.tables:
+        notes.append("With sparse gradients the step blocks, so nothing overlaps the exchange.")
     costs = rank_by_cost(problem, workers, prices, also=[servers]) if prices else []
     gpu = judge_gpu_servers(problem, workers, prices)
     return Plan(problem, workers, needed, options, costs, gpu, notes)

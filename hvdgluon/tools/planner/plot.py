@@ -6,6 +6,7 @@ from matplotlib.figure import Figure
 
 from hvdgluon.errors import UsageError
 from hvdgluon.tools import plotting
+from hvdgluon.tools.planner.model import seconds_alone
 from hvdgluon.tools.planner.plan import Plan
 
 _SUFFIXES = (".png", ".svg", ".pdf")
@@ -18,7 +19,7 @@ def save_plot(plan: Plan, path: Path) -> None:
         figure = Figure((7, 4), dpi=110)
         axes = figure.subplots()
         counts, problem = list(plan.options[0].curve), plan.problem
-        perfect = [count * problem.batch_size / problem.step_seconds for count in counts]
+        perfect = [count * problem.batch_size / seconds_alone(problem) for count in counts]
         axes.plot(counts, perfect, ":", color="grey", label="perfect scaling")
         for option, dashes in zip(plan.options, ("-", "-", "--"), strict=True):
             stop = option.scaling_stops_at

@@ -7,7 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hvdgluon.tools.planner.model import MOST_WORKERS, worker_traffic
+from hvdgluon.tools.planner.model import MOST_WORKERS, Problem
 from hvdgluon.tools.planner.plan import Plan, label_of
 from hvdgluon.units import format_bandwidth, format_bytes, format_seconds
 
@@ -22,9 +22,10 @@ def print_plan(plan: Plan) -> None:
         f"{workers} with {samples} in a step of "
         f"{format_seconds(problem.step_seconds)}, on links of "
         f"{format_bandwidth(8 * problem.link)}. "
-        f"The model has {problem.parameters:,} weights ({format_bytes(problem.model_bytes)}).\n\n"
+        f"The model has {problem.parameters:,} weights ({format_bytes(problem.model_bytes)}). "
+        f"{_assumptions(problem)}\n\n"
         f"Servers needed: {plan.servers_needed:,}. To exchange the model once a step, each worker "
-        f"moves {format_bytes(worker_traffic(problem))}/s each way, and the fabric carries "
+        f"moves {format_bytes(plan.worker_traffic)}/s each way, and the fabric carries "
         f"{format_bytes(plan.fabric_traffic)}/s."
     )
     headings = ["", "step", "samples/s", "efficiency", "bottleneck", "scales to"]
@@ -57,6 +58,22 @@ def print_plan(plan: Plan) -> None:
     console.print(f"A GPU on the servers? {plan.gpu_servers.reason}")
     for note in plan.notes:
         console.print(f"Note: {note}")
+
+
+def _assumptions(problem: Problem) -> str:
+    if tables := problem.tables:
+        text = (
+            f"Of those, {tables.parameters:,} are in tables, in rows of "
+            f"{_number(tables.row_width)}. A worker touches {_number(tables.touched_rows)} of "
+            "the rows in a step."
+        )
+    else:
+        text = f"The largest layer has {_percent(problem.largest_layer)} of them."
+    if problem.data_seconds:
+        text += f" A batch takes {format_seconds(problem.data_seconds)} to load."
+    if problem.update_on_servers:
+        text += " Where servers update the weights, the step blocks."
+    return text
 
 
 def _chart(plan: Plan) -> Table:
