@@ -341,8 +341,8 @@ def test_results_calibrate_an_engine_whose_runs_were_held_back_by_a_link(tmp_pat
 
 @pytest.mark.parametrize(
     ("step_ms", "compute_ms", "wait_ms"),
-    [(100 + 80 + 20 + 2000.1, 240, 1860), (30 + 2000.1, 1930, 0)],
-    ids=["blocking", "overlapping"],
+    [(100 + 80 + 20 + 2000.1, 240, 1860), (30 + 2000.1, 1930, 0), (30 + 2000.1, 0, 1930)],
+    ids=["blocking", "link taken for compute", "compute hidden by the link"],
 )
 def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
     step_ms, compute_ms, wait_ms, tmp_path
@@ -362,6 +362,21 @@ def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
     assert planned("--from", tmp_path, "--data-time", 0)["inputs"]["data_seconds"] == 0
 
 
+@pytest.mark.parametrize(
+    ("time_ms", "step_ms", "efficiency"),
+    [({}, 80 + 20 + 2000.1, 0.5), ({"data": 100}, 30 + 2000.1, 0.5), ({}, 900, 1)],
+    ids=["blocking", "overlapping", "faster than its link"],
+)
+def test_a_built_in_run_is_read_according_to_its_loop(time_ms, step_ms, efficiency, tmp_path):
+    times = {"step_ms": step_ms, "compute_ms": 240, "time_ms": time_ms}
+    run = RunResult("", "horovod", False, 2, bandwidth=8e6, **times)
+    results = Results(Training("mlp", "digits", 1, 64, 0.1, 0), 250_000, 2, 1, 10, runs=[run])
+    write_results(results, tmp_path / "results.json")
+    found = planned("--from", tmp_path)
+    assert found["inputs"]["engines"]["allreduce_efficiency"] == pytest.approx(efficiency)
+    assert found["predictions"][0]["step_seconds"] == pytest.approx(1 / efficiency + 0.0301)
+
+
 def test_results_tell_the_tables_and_calibrate_on_the_rows(monkeypatch):
     # Two workers touch 64 rows each, of 64 + 8 bytes, and the link carries that in 100 ms.
     run = RunResult("", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=209.3, compute_ms=9)
@@ -374,7 +389,9 @@ def test_results_tell_the_tables_and_calibrate_on_the_rows(monkeypatch):
     assert planned("--from", "results.json", "--row-width", 32)["inputs"]["tables"] == asdict(
         Tables(16_000_000, 32, 32)
     )
-    results.touched_bytes = None
+    results.training = replace(results.training, model="recommender-1M-row-sparse")
+    assert planned("--from", "results.json")["inputs"]["tables"]["sparse_weights"]
+    results.touched_bytes = 0
     with pytest.raises(UsageError, match="needs --touched-rows"):
         plan("--from", "results.json")
     found = planned("--from", "results.json", "--touched-rows", 64)

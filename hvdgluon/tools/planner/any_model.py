@@ -52,7 +52,7 @@ def _build(name: str, shape: Shape | None) -> Built:
         sample = shape or models.usual_shape(name)
         net = models.build_model(name, sample, USUAL_CLASSES)
         note = f"{name} was built for samples of shape {sample} and {USUAL_CLASSES} classes."
-        return Built(net, sample, _count(net), note)
+        return Built(net, sample, _count(net), note, _trainer_of_rows(net))
     side = re.match(r"ssd_(\d+)", name.lower())
     images = [(3, int(side[1]), int(side[1]))] if side else _IMAGES[1:]
     return _settle(name, [shape] if shape else [*images, *_CLIPS], lambda _: _from_zoo(name))
@@ -95,11 +95,10 @@ def _settle(name: str, samples: list[Shape], build: Any) -> Built:
     failures, counted = [], None
     for sample in samples:
         net = build(sample)
-        sparse = [p for p in net.collect_params().values() if storage_types(p)[0] == "row_sparse"]
         trainer = None
         try:
             net.initialize(ctx=mx.cpu())
-            trainer = mx.gluon.Trainer(sparse, "sgd") if sparse else None
+            trainer = _trainer_of_rows(net)
             for mode in (mx.autograd.predict_mode, mx.autograd.train_mode):
                 with mode():  # an auxiliary head may run only in training
                     run_forward(net, mx.nd.zeros((1, *sample)))
@@ -126,6 +125,11 @@ def _settle(name: str, samples: list[Shape], build: Any) -> Built:
             "or plan --from the results of `hvdgluon compare -- python train.py`."
         )
     return counted
+
+
+def _trainer_of_rows(net: Block) -> mx.gluon.Trainer | None:
+    sparse = [p for p in net.collect_params().values() if storage_types(p)[0] == "row_sparse"]
+    return mx.gluon.Trainer(sparse, "sgd") if sparse else None
 
 
 def _is_in_zoo(name: str) -> bool:

@@ -105,6 +105,10 @@ def _finished(results: Results) -> list[RunResult]:
     return [run for run in results.runs if not run.error and run.step_ms]
 
 
+def _reference(results: Results) -> RunResult | None:
+    return next((run for run in _finished(results) if run.backend == "local"), None)
+
+
 def _table_bytes(results: Results) -> tuple[int, float]:
     """Of the tables, and of the rows that one sample touches. Zero where the file does not say."""
     return getattr(results, "sparse_bytes", 0) or 0, getattr(results, "touched_bytes", 0) or 0
@@ -112,12 +116,12 @@ def _table_bytes(results: Results) -> tuple[int, float]:
 
 def from_results(results: Results, largest_layer: float) -> Measured:
     good = _finished(results)
-    ours = [run for run in good if is_modelled(run) and run.compute_ms]
+    ours = [run for run in good if is_modelled(run) and run.compute_ms is not None]
     # The largest job that had a core for each worker, or else the smallest.
     typical = min(
         ours, key=lambda run: (max(run.workers, results.cores), -run.workers), default=None
     )
-    alone = next((run for run in good if run.backend == "local"), None)
+    alone = _reference(results)
     sparse_bytes, touched_bytes = _table_bytes(results)
     found = Measured(
         results.parameters,
@@ -125,12 +129,14 @@ def from_results(results: Results, largest_layer: float) -> Measured:
         largest_layer=largest_layer,
         sparse_parameters=sparse_bytes // BYTES_PER_WEIGHT,
         touched_weights=touched_bytes / BYTES_PER_WEIGHT,
+        sparse_weights=bool(results.training and results.training.model.endswith("-row-sparse")),
     )
     if typical:
         batch_size = results.global_batch(typical) / typical.workers
         found = _with_times(found, typical, batch_size)
-        if alone and (typical.bandwidth or results.hosts) and not _blocked(typical, results):
-            # Its forward pass waited for weights, and that was counted as compute.
+        on_links = typical.bandwidth or results.hosts
+        if alone and results.script and on_links and not _blocked(typical, results):
+            # A script's compute is what its other parts leave, which is wrong if they overlap.
             found = _with_times(found, alone, batch_size, batch_size / results.global_batch(alone))
     elif alone:
         found = _with_times(found, alone, results.global_batch(alone))
@@ -144,26 +150,35 @@ def from_results(results: Results, largest_layer: float) -> Measured:
 
 def _with_times(found: Measured, run: RunResult, batch_size: float, scale: float = 1) -> Measured:
     """`scale` is `batch_size` over that of one of the run's workers."""
-    data, update = run.time_ms.get("data", 0), run.time_ms.get("update", 0)
-    compute = run.compute_ms or 0
-    if run.backend == "local":  # it exchanges nothing, so the rest of its step is its own work
-        compute = max((run.step_ms or 0) - data - update, compute, _SMALLEST)
     return replace(
         found,
         batch_size=batch_size,
-        compute_seconds=scale * compute / 1000,
-        update_seconds=update / 1000,
-        data_seconds=scale * data / 1000,
+        compute_seconds=scale * _compute_ms(run) / 1000,
+        update_seconds=run.time_ms.get("update", 0) / 1000,
+        data_seconds=scale * run.time_ms.get("data", 0) / 1000,
     )
 
 
-def _blocked(run: RunResult, results: Results) -> bool:
-    """Whether a run on a slow link finished each step before it began the next.
+def _compute_ms(run: RunResult) -> float:
+    if run.backend != "local":
+        return run.compute_ms or 0
+    # It exchanges nothing, so all the rest of its step is its own work.
+    rest = (run.step_ms or 0) - run.time_ms.get("data", 0) - run.time_ms.get("update", 0)
+    return max(rest, run.compute_ms or 0, _SMALLEST)
 
-    The built-in loop always does. A script did if it met the link's time inside `step()`.
-    """
-    inside = run.time_ms.get("wait", 0) + run.time_ms.get("communicate", 0)
-    return results.script is None or inside > (run.compute_ms or 0)
+
+def _blocked(run: RunResult, results: Results) -> bool:
+    """Whether a run on a slow link finished each step before it began the next."""
+    if results.script is None:  # the built-in loop that waited for each step did not time its data
+        return "data" not in run.time_ms
+    # If steps overlap, the link's time is either taken for compute, or counted on top of it and
+    # leaves too little for it. Otherwise it is the trainer's, and the compute is the reference's.
+    least = 0.0
+    if alone := _reference(results):
+        scale = results.global_batch(run) / run.workers / results.global_batch(alone)
+        least = scale * _compute_ms(alone) / 2
+    exchanging = run.time_ms.get("wait", 0) + run.time_ms.get("communicate", 0)
+    return least <= (run.compute_ms or 0) < exchanging
 
 
 def is_modelled(run: RunResult) -> bool:
