@@ -39,6 +39,7 @@ class ChunkedArray:
         # Slices of one NDArray take turns in MXNet's engine, which bounds the chunks in flight.
         servers = len({chunk.server for chunk in chunks})
         lanes = [native.as_ndarray(values) for _ in range(min(len(chunks), _IN_FLIGHT * servers))]
+        self.lanes = lanes
         self._parts = [lanes[i % len(lanes)][c.start : c.stop] for i, c in enumerate(chunks)]
         if new:
             self._store.init([self.keys[i] for i in new], [self._parts[i] for i in new])
@@ -53,8 +54,13 @@ class ChunkedArray:
         self._store.pushpull(self.keys, self._parts)
 
     def wait(self) -> None:
-        for part in self._parts:
-            native.wait_to_write(part)
+        for lane in self.lanes:
+            native.wait_to_write(lane)
+
+    def wait_for_pull(self) -> None:
+        """Enough if the last transfer has pulled, and quicker than `wait`."""
+        for lane in self.lanes:
+            lane.wait_to_read()
 
 
 class Client:

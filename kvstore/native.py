@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import gc
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -53,12 +54,18 @@ def as_ndarray(array: np.ndarray, device_id: int = 0) -> mx.nd.NDArray:
 
 
 def as_numpy(array: mx.nd.NDArray) -> np.ndarray:
-    """A flat view of a dense CPU array, once its writers are done. Keep the array alive."""
+    """A flat view of a CPU array, once its writers are done. It keeps the array alive.
+
+    A sparse array must have all its rows.
+    """
     array.wait_to_read()
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
     dtype = np.dtype(array.dtype)
-    memory = (ctypes.c_char * (int(array.size) * dtype.itemsize)).from_address(address.value or 0)
+    memory = (ctypes.c_char * (math.prod(array.shape) * dtype.itemsize)).from_address(
+        address.value or 0
+    )
+    memory.owner = array  # type: ignore[attr-defined]
     return np.frombuffer(memoryview(memory), dtype)
 
 

@@ -19,29 +19,39 @@ class OptionalArray:
         self._takes_part = takes_part
         forms = [Form(c.server, c.stop - c.start, f"sparse {values.dtype}") for c in chunks]
         self._keys, new = client.keys.lease(self, forms)
-        self._rows = [native.as_ndarray(values[c.start : c.stop].reshape(1, -1)) for c in chunks]
+        self._rows = [values[c.start : c.stop].reshape(1, -1) for c in chunks]
         self._only_row = mx.nd.zeros(1, ctx=mx.cpu(), dtype="int64")
         if new:
             rows = [self._filled(self._rows[i]) for i in new]
             self._store.init([self._keys[i] for i in new], rows)
-        self._messages = [
-            mx.nd.sparse.zeros("row_sparse", row.shape, mx.cpu(), row.dtype) for row in self._rows
-        ]
+        create = self._filled if takes_part else _empty
+        self.messages = [create(row) for row in self._rows]
+
+    # The rows are copied by NumPy: MXNet's casts need temporary space, for which they would wait
+    # behind all that the script has queued.
 
     def push_and_pull(self) -> None:
-        if self._takes_part:
-            self._messages = [self._filled(row) for row in self._rows]
-        self._store.push(self._keys, self._messages)
-        for key, message, row in zip(self._keys, self._messages, self._rows, strict=True):
-            if self._takes_part:
-                self._store.row_sparse_pull(key, message, row_ids=self._only_row)
-                mx.nd.cast_storage(message, "default", out=row)
+        if not self._takes_part:
+            self._store.push(self._keys, self.messages)
+            return
+        for message, row in zip(self.messages, self._rows, strict=True):
+            native.as_numpy(message)[:] = row
+        self._store.push(self._keys, self.messages)
+        for key, message in zip(self._keys, self.messages, strict=True):
+            self._store.row_sparse_pull(key, message, row_ids=self._only_row)
 
     def wait(self) -> None:
-        for message in self._messages:
-            native.wait_to_write(message)
+        for message, row in zip(self.messages, self._rows, strict=True):
+            if self._takes_part:
+                row[:] = native.as_numpy(message)
+            else:
+                native.wait_to_write(message)
 
-    def _filled(self, row: mx.nd.NDArray) -> mx.nd.NDArray:
+    def _filled(self, row: np.ndarray) -> mx.nd.NDArray:
         """Casting to sparse would drop a row of zeros."""
         parts = (row, self._only_row)
         return mx.nd.sparse.row_sparse_array(parts, shape=row.shape, ctx=mx.cpu(), dtype=row.dtype)
+
+
+def _empty(row: np.ndarray) -> mx.nd.NDArray:
+    return mx.nd.sparse.zeros("row_sparse", row.shape, mx.cpu(), row.dtype)

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
+from hvdgluon.comm import background
 from hvdgluon.comm.backends.base import Backend, Channel
 from hvdgluon.comm.headers import (
     EngineExchange,
@@ -17,6 +18,7 @@ from hvdgluon.comm.headers import (
     by_rank,
     name_ranks,
 )
+from hvdgluon.comm.host_group import SharedMemoryGroup
 from hvdgluon.comm.hosts import Hosts, host_identity
 from hvdgluon.comm.sharing import Sharing
 from hvdgluon.comm.watchdog import Watchdog
@@ -25,7 +27,8 @@ from hvdgluon.storage import codec
 
 T = TypeVar("T")
 
-_SMALLEST_PAGE = 1 << 10
+_SMALLEST_PAGE = 1 << 7
+_LARGEST_SMALL_PAGE = 1 << 10
 _LARGEST_PAGE = 1 << 20
 _EXIT = "exit"
 _SHARED_ERRORS = (UsageError, JobError, FileNotFoundError, OSError, ValueError, MemoryError)
@@ -62,12 +65,18 @@ class Group:
             self._exchange = self.sharing.host_group
             watchdog.late_ranks = self.sharing.host_group.late_ranks
 
+    @property
+    def is_in_shared_memory(self) -> bool:
+        """Whether collective calls do without the engine."""
+        return isinstance(self._exchange, SharedMemoryGroup)
+
     def next_trainer_id(self) -> int:
         """The same on every rank."""
         return next(self._trainer_ids)
 
     def exchange_headers(self, header: Header) -> list[Header]:
         """Every rank's header. Raises on all ranks unless they entered the same call."""
+        background.finish()
         if self._ended:
             raise self._ended
         if self.watchdog.interrupted and self.size > 1:
@@ -150,7 +159,7 @@ class Group:
         if values.dtype != np.float32:  # the one type that both engines sum
             return np.asarray(np.sum(self.allgather(values, call), axis=0, dtype=_sum_type(values)))
         total = values.flatten()
-        self._sum(total, call)
+        self.sum_in_place(total, call)
         return total.reshape(values.shape)
 
     def leave(self) -> None:
@@ -173,23 +182,27 @@ class Group:
         words = np.zeros(-(-starts[-1] // 2), np.uint16)
         data = words.view(np.uint8)
         data[starts[self.rank] : starts[self.rank + 1]] = np.frombuffer(payload, np.uint8)
-        self._sum(words, header.call)
+        self.sum_in_place(words, header.call)
         parts = [data[start:stop].data for start, stop in itertools.pairwise(starts)]
         for rank, other in enumerate(headers):
             if other.fingerprint:
                 raise UsageError(f"{header.call}() on rank {rank}: {bytes(parts[rank]).decode()}")
         return parts
 
-    def _sum(self, values: np.ndarray, call: str) -> None:
-        """Sum in place, through a few channels that are opened once."""
+    def sum_in_place(self, values: np.ndarray, call: str) -> None:
+        """Inside a call whose headers have told all ranks the length. It sums in float32."""
         if self.size == 1:
+            return
+        if isinstance(self._exchange, SharedMemoryGroup):
+            with self.watchdog.during(call):
+                self._exchange.sum_in_place(values)
             return
         for start in range(0, len(values), _LARGEST_PAGE):
             part = values[start : start + _LARGEST_PAGE]
             length = max(_SMALLEST_PAGE, 1 << (len(part) - 1).bit_length())
             with self.watchdog.during(call):
                 if length not in self._pages:
-                    small = length == _SMALLEST_PAGE
+                    small = length <= _LARGEST_SMALL_PAGE
                     open_page = self.backend.open_small if small else self.backend.open
                     self._pages[length] = open_page(np.zeros(length, np.float32))
                 page = self._pages[length]

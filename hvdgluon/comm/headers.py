@@ -13,7 +13,7 @@ import numpy as np
 
 from hvdgluon.comm.backends.base import Backend
 
-_FORMAT = struct.Struct("<28sIIIdQ")
+_FORMAT = struct.Struct("<28sIIIdQI")
 HEADER_BYTES = _FORMAT.size
 
 
@@ -43,6 +43,10 @@ class Flag:
     """The weights differ from those that the servers hold."""
     STOP = 1 << 11
     """The rank has been sent SIGTERM."""
+    QUEUED = 1 << 12
+    """The rank has not waited for backward, and wants to finish the step in the background."""
+    WANTS_OVERLAP = 1 << 13
+    """By its recent times, the rank would gain if the next step were queued."""
 
 
 class Header(NamedTuple):
@@ -55,6 +59,8 @@ class Header(NamedTuple):
     sample_count: float = 0.0
     detail: int = 0
     """A checksum that says which gradients are new, or the length of what follows."""
+    row_count: int = 0
+    """The rows in its sparse gradients."""
 
     def pack(self) -> bytes:
         return _FORMAT.pack(self.call.encode(), *self[1:])

@@ -13,6 +13,7 @@ from hvdgluon.comm.headers import HEADER_BYTES, Header, unpack
 from hvdgluon.launch.exits import lost_peer_error
 
 _LINE = 64  # a cache line, which holds a semaphore (32 bytes) and then a count of barriers
+_PAGE_VALUES = 1 << 15
 _SPIN_SECONDS = 0.001
 _CHECK_NANOSECONDS = 200_000_000
 
@@ -41,6 +42,8 @@ class SharedMemoryGroup(HostGroup):
         self._memory = memory
         lines = np.frombuffer(memory, np.int64, self.size * _LINE // 8).reshape(self.size, -1)
         self._arrivals = lines[:, -1]
+        pages = np.frombuffer(memory, np.float32, offset=self.size * (_LINE + 2 * HEADER_BYTES))
+        self._pages = pages.reshape(self.size, _PAGE_VALUES)
         self._barriers = 0
         semaphores = [ctypes.c_void_p(line.ctypes.data) for line in lines]
         self._own = semaphores.pop(rank)
@@ -50,7 +53,7 @@ class SharedMemoryGroup(HostGroup):
 
     @staticmethod
     def bytes_needed(size: int) -> int:
-        return size * (_LINE + 2 * HEADER_BYTES)
+        return size * (_LINE + 2 * HEADER_BYTES + 4 * _PAGE_VALUES)
 
     def barrier(self) -> None:
         # No rank can post for the next barrier until all have reached this one, so counting works.
@@ -70,6 +73,15 @@ class SharedMemoryGroup(HostGroup):
         self._memory[own : own + HEADER_BYTES] = header.pack()
         self.barrier()
         return unpack(self._memory[start : start + self.size * HEADER_BYTES])
+
+    def sum_in_place(self, values: np.ndarray) -> None:
+        for start in range(0, len(values), _PAGE_VALUES):
+            part = values[start : start + _PAGE_VALUES]
+            self._pages[self.rank, : len(part)] = part
+            self.barrier()
+            with np.errstate(all="ignore"):  # a sum that is not finite is the caller's to report
+                part[:] = self._pages[:, : len(part)].sum(axis=0)
+            self.barrier()
 
     def late_ranks(self) -> list[int]:
         """Those, by rank in the job, that have not reached the barrier at which this one waits."""

@@ -13,7 +13,7 @@ from hvdgluon.optim.rules import Rules, buffer_count, can_fuse, flatten_states, 
 from hvdgluon.optim.state import States
 from hvdgluon.tensors import kernel
 from hvdgluon.tensors.kernel import Pieces
-from hvdgluon.tensors.layout import Layout, allocate
+from hvdgluon.tensors.layout import Bucket, Layout, allocate
 
 
 def is_fusable(optimizer: Optimizer, layout: Layout) -> bool:
@@ -70,21 +70,26 @@ class FusedOptimizer(FlatOptimizer):
         self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
     ) -> None:
         self.begin_update(param_indices, scale)
-        addresses, host_group = weights.addresses(), self._host_group
-        self._run(self._own, gradient.ctypes.data, addresses)
-        if host_group.size > 1:  # each rank has left its new weights in place of its gradient
+        self._update_shards(self._own, self._others, gradient, weights.addresses())
+        if self._host_group.size > 1:
             started = time.perf_counter()
-            host_group.barrier()
-            self._others.run(self._kernel.collect, gradient.ctypes.data, addresses)
-            host_group.barrier()  # the first rank's next gradient goes where the others still read
+            self._host_group.barrier()  # the next gradient goes where the others still read
             self.sharing_seconds += time.perf_counter() - started
         weights.note_written()
 
     def begin_update(self, param_indices: Collection[int], scale: float) -> None:
-        """Count an update. A server then calls `update_range` as each chunk arrives."""
+        """Count an update, and note its settings. Its parts may then follow as they arrive."""
         self._choose(param_indices)
         self._rule = self.rules.advance(self._sorted, scale)
         self._updated.update(self._sorted)
+
+    def update_bucket(self, bucket: Bucket, addresses: Any, scale: float) -> None:
+        """From `gradient`. All ranks of the host call it together, and meet after the last."""
+        if bucket not in self._buckets:
+            pieces = self._pieces.only(set(bucket.param_indices).intersection(self._sorted))
+            self._buckets[bucket] = pieces.shard(self._host_group.rank, self._host_group.size)
+        self._rule.scale = scale
+        self._update_shards(*self._buckets[bucket], self.gradient, addresses)
 
     def update_range(
         self, start: int, stop: int, gradient: np.ndarray, weights: np.ndarray
@@ -114,6 +119,16 @@ class FusedOptimizer(FlatOptimizer):
         self.rules.has_state = bool(buffers) or self.rules.needs_state()
         self._host_group.barrier()
 
+    def _update_shards(
+        self, own: Pieces, others: Pieces, gradient: np.ndarray, addresses: Any
+    ) -> None:
+        self._run(own, gradient.ctypes.data, addresses)
+        if self._host_group.size > 1:  # each rank has left its new weights in place of its gradient
+            started = time.perf_counter()
+            self._host_group.barrier()
+            others.run(self._kernel.collect, gradient.ctypes.data, addresses)
+            self.sharing_seconds += time.perf_counter() - started
+
     def _run(self, pieces: Pieces, gradient: int, weights: Any) -> None:
         factors = (self.rules.rates.ctypes.data, self.rules.decays.ctypes.data)
         buffers = (gradient, self._buffer_addresses, self._host_group.size > 1)
@@ -126,3 +141,4 @@ class FusedOptimizer(FlatOptimizer):
             self._chosen, self._sorted = param_indices, sorted(param_indices)
             self._piece_ids = chosen.ids
             self._ranges: dict[tuple[int, int], Pieces] = {}
+            self._buckets: dict[Bucket, tuple[Pieces, Pieces]] = {}

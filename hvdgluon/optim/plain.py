@@ -1,10 +1,11 @@
 """The update through MXNet's own optimizer classes. It suits every optimizer and type."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 
 import mxnet as mx
 import numpy as np
+from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.optim.flat import FlatOptimizer, Weights, square_norm
@@ -13,6 +14,7 @@ from hvdgluon.tensors.gradients import as_gradient
 from hvdgluon.tensors.layout import Layout, TensorSpec
 from hvdgluon.tensors.optimizers import count_on_device
 from hvdgluon.tensors.randomness import seeded
+from hvdgluon.tensors.rows import squared_norm_of_rows
 from kvstore.native import as_ndarray
 
 
@@ -26,6 +28,9 @@ class PlainOptimizer(FlatOptimizer):
     ) -> None:
         """The tensors `elsewhere` are on other servers."""
         super().__init__(optimizer, layout, gradient)
+        self.sparse: Mapping[int, NDArray] = {}
+        """The summed gradients that have no segment."""
+        self._own = layout.spec_by_index.keys() - {spec.param_index for spec in elsewhere}
         self._views = {i: as_ndarray(s.values(gradient)) for i, s in layout.segments.items()}
         # Nadam and LARS advance their own attributes from one parameter to the next, so each
         # server steps through all parameters, with one value standing in for those it lacks.
@@ -39,36 +44,44 @@ class PlainOptimizer(FlatOptimizer):
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
         (total,) = addends
         self._take(total)
-        return square_norm(self.layout, self.gradient, param_indices)
+        dense = square_norm(self.layout, self.gradient, param_indices)
+        return dense + squared_norm_of_rows(self.sparse, param_indices)
 
     def update(
         self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
     ) -> None:
         self._take(gradient)
-        held = weights.arrays(self._views.keys() & param_indices)
+        self.queue_update(weights, param_indices, scale)
+        mx.nd.waitall()  # the optimizer reads the buffer that the next step overwrites
+
+    def queue_update(self, weights: Weights, param_indices: Collection[int], scale: float) -> None:
+        held = weights.arrays(self._own.intersection(param_indices))
         pairs = {
             i: (one.zeros_like(), one) for i, one in self._stand_ins.items() if i in param_indices
         }
-        for index, weight in held.items():
-            segment, view = self.layout.segments[index], self._views[index]
-            pairs[index] = as_gradient(segment, self.gradient, view, weight.context), weight
+        pairs |= {i: (self._gradient_of(i, weight.context), weight) for i, weight in held.items()}
         if not (indices := sorted(pairs)):
             return
-        self._move_to(pairs[indices[0]][1].context)
+        ctx = pairs[min(held, default=indices[0])][1].context
+        self._move_to(ctx)
         self.optimizer.rescale_grad = scale
         seed = self.noise_seed
-        with nullcontext() if seed is None else seeded(seed, self.optimizer.num_update):
+        with nullcontext() if seed is None else seeded(seed, self.optimizer.num_update, ctx=ctx):
             self._updater(indices, [pairs[i][0] for i in indices], [pairs[i][1] for i in indices])
         weights.write_back(held)
-        mx.nd.waitall()  # the optimizer reads the buffer that the next step overwrites
 
     def export_states(self) -> States:
         states = self._updater.states
-        return {i: copy_state(states[i], mx.cpu()) for i in self._views.keys() & states.keys()}
+        return {i: copy_state(states[i], mx.cpu()) for i in self._own & states.keys()}
 
     def import_states(self, states: States) -> None:
         self._updater.states = copy_state(states, self._ctx)
         self._updater.states_synced = dict.fromkeys(states, True)
+
+    def _gradient_of(self, index: int, ctx: mx.Context) -> NDArray:
+        if index in self.layout.sparse:
+            return self.sparse[index].as_in_context(ctx)
+        return as_gradient(self.layout.segments[index], self.gradient, self._views[index], ctx)
 
     def _take(self, gradient: np.ndarray) -> None:
         if gradient is not self.gradient:

@@ -25,6 +25,11 @@ def may_draw_random_numbers(optimizer: Optimizer) -> bool:
     return not is_built_in(optimizer) or type(optimizer).__name__ == "SGLD"
 
 
+def only_queues_operators(optimizer: Optimizer) -> bool:
+    """Whether its update neither reads an array nor draws from the script's generator."""
+    return is_built_in(optimizer) and type(optimizer).__name__ not in ("LARS", "LBSGD", "SGLD")
+
+
 def relates_tensors(optimizer: Optimizer) -> bool:
     """Whether one tensor's update may depend on another's, so that they need to be in one place."""
     return not is_built_in(optimizer) or type(optimizer).__name__ == "LBSGD"

@@ -15,7 +15,7 @@ from mxnet.ndarray import NDArray, waitall
 
 from hvdgluon.tensors import kernel
 
-_CPU = (ctypes.c_int * 2)(1, 0)  # a Context: device type and number
+CPU = (ctypes.c_int * 2)(1, 0)  # a Context: device type and number
 
 
 def arrays_in(value: Any) -> Iterator[NDArray]:
@@ -26,7 +26,12 @@ def arrays_in(value: Any) -> Iterator[NDArray]:
             yield from arrays_in(item)
 
 
-def _handles(arrays: Sequence[NDArray | None]) -> ctypes.Array:
+def classic(array: NDArray) -> NDArray:
+    """The same array for the `mx.nd` operators, should the net use `mx.np`."""
+    return array.as_nd_ndarray()
+
+
+def handles_of(arrays: Sequence[NDArray | None]) -> ctypes.Array:
     return (ctypes.c_void_p * len(arrays))(*(None if a is None else a.handle for a in arrays))
 
 
@@ -49,8 +54,8 @@ class NetWeights:
         self.param_indices = param_indices
         self._arrays = {index: list(parameters[index]._data) for index in param_indices}
         self._owners = [n for n, arrays in self._arrays.items() for _ in arrays]
-        self._all = _handles([array for arrays in self._arrays.values() for array in arrays])
-        self._firsts = _handles([self._arrays.get(n, [None])[0] for n in range(len(parameters))])
+        self._all = handles_of([array for arrays in self._arrays.values() for array in arrays])
+        self._firsts = handles_of([self._arrays.get(n, [None])[0] for n in range(len(parameters))])
         self._fresh = (ctypes.c_int * len(self._all))()
         self._all_fresh = bytes(np.ones(len(self._all), np.intc))
         self._addresses = (ctypes.c_void_p * len(parameters))()
@@ -72,23 +77,30 @@ class NetWeights:
         An inference pass leaves weights in oneDNN's blocked layout. This call undoes that.
         """
         waitall()  # a forward pass may still be reading the weights
+        return self.held_addresses()
+
+    def held_addresses(self) -> ctypes.Array:
+        """For weights that a hold has, and that are in the default layout."""
         _call_each(_LIB.MXNDArrayGetData, self._firsts, self._addresses)
         return self._addresses
 
     def note_written(self) -> None:
         """Operators that cache weights, such as oneDNN's RNN, watch the engine's write counts."""
-        operation = (kernel.required().do_nothing, None, None, _CPU)
+        operation = (kernel.required().do_nothing, None, None, CPU)
         variables = (None, 0, self._all, len(self._all))
         check_call(_LIB.MXEnginePushSyncND(*operation, *variables, None, 0, b"hvdgluon"))
 
     def arrays(self, param_indices: Collection[int]) -> dict[int, NDArray]:
         """On the first context, for the `mx.nd` operators even if the net uses `mx.np`."""
-        return {index: self._arrays[index][0].as_nd_ndarray() for index in param_indices}
+        return {index: classic(self._arrays[index][0]) for index in param_indices}
+
+    def on_all_contexts(self, param_indices: Collection[int]) -> list[NDArray]:
+        return [array for index in param_indices for array in self._arrays[index]]
 
     def write_back(self, arrays: Mapping[int, NDArray]) -> None:
         for index, first in arrays.items():
             for other in self._arrays[index][1:]:
-                first.copyto(other.as_nd_ndarray())
+                first.copyto(classic(other))
 
 
 class Gradients:
@@ -102,12 +114,12 @@ class Gradients:
             np.uintp,
         ).reshape(-1, 3)
 
-    def copy_out(self, start: int, stop: int) -> None:
+    def copy_out(self, start: int, stop: int, are_held: bool = False) -> None:
         """Those that begin in this range, once backward has written them."""
         first, last = (bisect.bisect_left(self._starts, edge) for edge in (start, stop))
         routes = self._routes[first:last]
         if library := kernel.library():
-            functions = (_LIB.MXNDArrayWaitToRead, _LIB.MXNDArrayGetData)
+            functions = (None if are_held else _LIB.MXNDArrayWaitToRead, _LIB.MXNDArrayGetData)
             check_call(library.copy_arrays(*functions, routes.ctypes.data, len(routes)))
             return
         for handle, place, size in routes.tolist():

@@ -152,6 +152,11 @@ int call_each(int (*function)(void *, void *), void **handles, int64_t count, ch
     return 0;
 }
 
+/* See REORDER in holds.py. */
+void reorder_each(void (*reorder)(void *), void ***handles, int64_t count) {
+    for (int64_t i = 0; reorder && i < count; i++) reorder(*handles[i]);
+}
+
 typedef struct {
     void *handle, *place;
     size_t size;
@@ -162,7 +167,7 @@ int copy_arrays(int (*wait)(void *), int (*find)(void *, void **), const Route *
     /* Backward writes the last one last, so in this order only one wait has to sleep. */
     for (const Route *route = routes + count; route-- > routes;) {
         void *values;
-        if (wait(route->handle) || find(route->handle, &values)) return -1;
+        if ((wait && wait(route->handle)) || find(route->handle, &values)) return -1;
         memcpy(route->place, values, route->size);
     }
     return 0;

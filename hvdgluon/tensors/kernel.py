@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,7 @@ def library() -> ctypes.CDLL | None:
     kernel.collect.argtypes = [address, count, address, address]
     kernel.differs.argtypes = kernel.collect.argtypes
     kernel.call_each.argtypes = [address, address, count, address, count]
+    kernel.reorder_each.argtypes = [address, address, count]
     kernel.copy_arrays.argtypes = [address, address, address, count]
     return kernel
 
@@ -103,7 +105,12 @@ class Pieces:
     def run(self, function: Any, *arguments: Any) -> list[int]:
         if len(self._parts) == 1:
             return [function(*self._parts[0], *arguments)]
-        return list(_pool().map(lambda part: function(*part, *arguments), self._parts))
+        futures = []
+        with suppress(RuntimeError):  # the pool takes no more work once the script has ended
+            for part in self._parts[1:]:
+                futures.append(_pool().submit(function, *part, *arguments))
+        own = [self._parts[0], *self._parts[1 + len(futures) :]]
+        return [function(*part, *arguments) for part in own] + [f.result() for f in futures]
 
 
 def _split(table: np.ndarray, count: int) -> list[np.ndarray]:

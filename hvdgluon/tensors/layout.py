@@ -1,14 +1,15 @@
 """Where each parameter's gradient lies in one flat float32 buffer."""
 
-import itertools
 import math
 import mmap
 from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _PIECE = 1 << 13
+_MOST_BUCKETS = 48
 _ALIGNMENT = 16  # values in a cache line; oneDNN is faster on aligned arrays
 
 
@@ -61,27 +62,49 @@ class Segment(NamedTuple):
         return self.stop + (self.spec.shape[0] if self.spec.sparse else 0)
 
 
+class Bucket(NamedTuple):
+    """Neighbouring whole parameters, which are waited for and updated together."""
+
+    start: int
+    stop: int
+    param_indices: tuple[int, ...]
+
+
+class Message(NamedTuple):
+    """A range of one bucket that the engine sums in one call."""
+
+    bucket: int
+    start: int
+    stop: int
+
+
 class Layout:
-    def __init__(self, specs: Iterable[TensorSpec]) -> None:
+    def __init__(
+        self, specs: Iterable[TensorSpec], message_size: int | None = None, rows_apart: bool = False
+    ) -> None:
+        """With `rows_apart`, sparse gradients get no segment, and travel as rows."""
+        self.specs = list(specs)
         self.segments: dict[int, Segment] = {}
+        self.sparse: dict[int, TensorSpec] = {}
         self.length = 0
-        for spec in specs:
+        for spec in self.specs:
+            if spec.sparse and rows_apart:
+                self.sparse[spec.param_index] = spec
+                continue
             self.segments[spec.param_index] = segment = Segment(
                 spec, self.length, self.length + spec.size
             )
             self.length = aligned(segment.end)
-
-    @property
-    def specs(self) -> list[TensorSpec]:
-        return [segment.spec for segment in self.segments.values()]
+        self.spec_by_index = {spec.param_index: spec for spec in self.specs}
+        self._message_size = message_size or max(self.length, 1)
 
     @property
     def is_dense_float32(self) -> bool:
         return all(spec.dtype == "float32" and not spec.sparse for spec in self.specs)
 
     def holds(self, index: int, parameter: Any) -> bool:
-        """Whether the parameter's gradient, as it is now, has a segment."""
-        return index in self.segments and self.segments[index].spec == spec_of(index, parameter)
+        """Whether the parameter's gradient, as it is now, has its place."""
+        return self.spec_by_index.get(index) == spec_of(index, parameter)
 
     def byte_offsets(self, param_count: int) -> np.ndarray:
         """By parameter index, where its values start."""
@@ -90,11 +113,27 @@ class Layout:
             offsets[index] = 4 * segment.start
         return offsets
 
-    def buckets(self, limit: int) -> list[tuple[int, int]]:
-        """Equal ranges of at most `limit` values."""
-        count = -(-self.length // limit)
-        edges = [self.length * i // count for i in range(count)]
-        return list(itertools.pairwise([*edges, self.length]))
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        least = max(self._message_size // 2, self.length // _MOST_BUCKETS)
+        buckets: list[Bucket] = []
+        for index, segment in self.segments.items():
+            start, indices = segment.start, (index,)
+            if buckets and buckets[-1].stop - buckets[-1].start < least:
+                start, _, earlier = buckets.pop()
+                indices = (*earlier, index)  # type: ignore[assignment]
+            buckets.append(Bucket(start, aligned(segment.end), indices))
+        return buckets
+
+    @cached_property
+    def messages(self) -> list[Message]:
+        """Each bucket in equal parts, of about the size that was asked for."""
+        messages = []
+        for number, (start, stop, _) in enumerate(self.buckets):
+            count = max(1, round((stop - start) / self._message_size))
+            edges = [start + (stop - start) * i // count for i in range(count + 1)]
+            messages += [Message(number, *edges[i : i + 2]) for i in range(count)]
+        return messages
 
     def pieces(self) -> list[tuple[int, int, int]]:
         """Each parameter's values in ranges that fit the CPU's cache: (index, start, stop)."""

@@ -26,6 +26,10 @@ def is_deferred(parameter: Parameter) -> bool:
     return parameter._data is None and bool(parameter._deferred_init)
 
 
+def is_on_gpu(parameter: Parameter) -> bool:
+    return any(ctx.device_type == "gpu" for ctx in parameter._ctx_list or ())
+
+
 def by_place(net: Block) -> dict[str, Parameter]:
     """Under the names that save_parameters uses, which do not depend on the order of creation."""
     return net._collect_params_with_prefix()
@@ -110,6 +114,15 @@ def set_grad_req(parameter: Parameter, grad_req: str) -> None:
 def freshness(parameter: Parameter) -> list[bool]:
     """For each context, whether backward has written the gradient since the last update."""
     return [bool(weight._fresh_grad) for weight in parameter._data]
+
+
+def written_gradients(parameter: Parameter) -> list[NDArray]:
+    """Those of the contexts that had samples. The others hold an earlier step's."""
+    gradients = parameter.list_grad()
+    if parameter.grad_req == "add" or len(gradients) == 1:
+        return gradients
+    fresh = freshness(parameter)
+    return [g for g, written in zip(gradients, fresh, strict=True) if written] or gradients
 
 
 def mark_used(parameter: Parameter) -> None:

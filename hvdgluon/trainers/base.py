@@ -14,7 +14,7 @@ from mxnet.optimizer import Optimizer
 
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.stopping import listen_for_sigterm
-from hvdgluon.data.activity import note_training_step
+from hvdgluon.data.activity import data_seconds, note_training_step
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.tensors import optimizers
 from hvdgluon.tensors.parameters import forget_trainer
@@ -53,9 +53,15 @@ class TrainerContext:
     def names(self) -> list[str]:
         return [parameter.name for parameter in self.parameters]
 
-    def note_outcome(self, is_finite: bool) -> None:
-        """Count a gradient that was applied, or skipped because it was not finite."""
-        scaler = optimizers.loss_scaler(self.trainer)
+    def note_update(self, is_applied: bool, sample_count: float, scaler: Any = None) -> None:
+        """For a synchronous update of that global weight."""
+        if is_applied:
+            self.stats.steps += 1
+            self.stats.samples += sample_count
+        self.note_outcome(is_applied, scaler)
+
+    def note_outcome(self, is_finite: bool, scaler: Any) -> None:
+        """Count a gradient that was applied, or skipped as not finite. `scaler` is AMP's."""
         if scaler is not None:
             optimizers.report_overflow(scaler, not is_finite)
         self.skips_in_a_row = 0 if is_finite else self.skips_in_a_row + 1
@@ -108,7 +114,7 @@ class BaseTrainer(gluon.Trainer, ABC):
             forget_trainer(parameter)
         check_ranks_agree(group, self._call, common_options, self.optimizer, parameters)
         proxy, trainer_id = weakref.proxy(self), group.next_trainer_id()
-        self._stats = stats
+        self._stats, self._data_seconds_before = stats, data_seconds()
         self._context = TrainerContext(
             proxy, trainer_id, group, parameters, order, self.optimizer, stats
         )
@@ -119,7 +125,7 @@ class BaseTrainer(gluon.Trainer, ABC):
     @property
     def stats(self) -> dict[str, Any]:
         """This rank's counters so far. Any rank may read them alone."""
-        return asdict(self._stats)
+        return asdict(self._stats) | {"data_seconds": data_seconds() - self._data_seconds_before}
 
     def step(self, batch_size: float, ignore_stale_grad: bool = False) -> None:
         """Take a step with the gradients of `backward`.

@@ -1,11 +1,13 @@
 """Batch-norm statistics, which each rank gathers from its own share of the batches."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from mxnet.gluon import Parameter
+from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.group import Group
+from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.parameters import is_initialized, set_weight
 
 _MEANS = ("running_mean", "moving_mean")
@@ -28,16 +30,29 @@ def average_statistics(group: Group, parameters: Sequence[Parameter], call: str)
         set_weight(parameter, part.reshape(values.shape).astype(values.dtype))
 
 
-def repair_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
+def statistics_of(parameters: Sequence[Parameter]) -> dict[int, list[NDArray]]:
+    """By index, the arrays on all contexts."""
+    return {
+        index: list(map(classic, parameter.list_data()))
+        for index, parameter in enumerate(parameters)
+        if is_statistic(parameter) and is_initialized(parameter)
+    }
+
+
+def repair_statistics(
+    group: Group, parameters: Sequence[Parameter], arrays: Mapping[int, list[NDArray]], call: str
+) -> None:
     """One NaN batch would leave them NaN for good. Take another rank's, or else start anew."""
-    own = {n: _values(p) for n, p in enumerate(parameters) if is_statistic(p) and is_initialized(p)}
+    own = {index: _mean(copies) for index, copies in arrays.items()}
     healthy = {index: values for index, values in own.items() if np.isfinite(values).all()}
     if not any(group.allgather(len(healthy) < len(own), call)):
         return
     everyone = group.allgather(healthy, call)
     for index in own.keys() - healthy.keys():
         start = _initial(parameters[index], own[index])
-        set_weight(parameters[index], next((o[index] for o in everyone if index in o), start))
+        for array in arrays[index]:
+            array[:] = next((other[index] for other in everyone if index in other), start)
+            array.wait_to_read()
 
 
 def repair_own_statistics(parameters: Sequence[Parameter]) -> None:
@@ -52,4 +67,8 @@ def _initial(parameter: Parameter, like: np.ndarray) -> np.ndarray:
 
 
 def _values(parameter: Parameter) -> np.ndarray:
-    return np.mean([array.asnumpy() for array in parameter.list_data()], axis=0)
+    return _mean(parameter.list_data())
+
+
+def _mean(arrays: Sequence[NDArray]) -> np.ndarray:
+    return np.mean([array.asnumpy() for array in arrays], axis=0)

@@ -44,25 +44,39 @@ class Setting:
 
 ENGINE = {"HVDGLUON_SHARED_MEMORY": "0"}
 PLAIN = {"HVDGLUON_FUSED": "0"}
+BLOCKING, QUEUED = {"HVDGLUON_OVERLAP": "0"}, {"HVDGLUON_OVERLAP": "1"}
+PINNED, DIRECT = {"HVDGLUON_CPU_AS_DEVICE": "pinned"}, {"HVDGLUON_CPU_AS_DEVICE": "direct"}
 ON_SERVERS = {"update_on_kvstore": True}
 SERVERS = "kvstore-servers+fused"
 # Every case runs on each path once. The other sizes run the cases that depend on the size.
 SETTINGS = {
     "alone": Setting("local", 1, "local+fused", all_cases=True),
-    "shared-2": Setting("kvstore", 2, "shared-memory+fused"),
-    "shared-3": Setting("horovod", 3, "shared-memory+fused", all_cases=True),
+    "alone-device": Setting("local", 1, "local+device", env=PINNED | QUEUED, all_cases=True),
+    "shared-2": Setting("kvstore", 2, "shared-memory+fused", env=QUEUED, all_cases=True),
+    "shared-2-device": Setting("horovod", 2, "shared-memory+device", env=PINNED | QUEUED),
+    "shared-3": Setting("horovod", 3, "shared-memory+fused", env=BLOCKING, all_cases=True),
     "shared-4-plain": Setting("kvstore", 4, "shared-memory", env=PLAIN),
-    "horovod-1": Setting("horovod", 1, "local+fused"),
-    "horovod-2": Setting("horovod", 2, "horovod+fused", env=ENGINE, all_cases=True),
+    "horovod-1": Setting("horovod", 1, "local+fused", env=QUEUED),
+    "horovod-2": Setting("horovod", 2, "horovod+fused", env=ENGINE | QUEUED, all_cases=True),
+    "horovod-2-direct": Setting(
+        "horovod", 2, "horovod+direct+device", env=DIRECT | QUEUED, all_cases=True
+    ),
     "horovod-3-plain": Setting("horovod", 3, "horovod", env=ENGINE | PLAIN),
-    "horovod-4": Setting("horovod", 4, "horovod+fused", env=ENGINE),
-    "horovod-two-hosts": Setting("horovod", 3, "shared-memory+horovod+fused", lab_hosts=(2, 1)),
+    "horovod-4": Setting("horovod", 4, "horovod+fused", env=ENGINE | BLOCKING),
+    "horovod-two-hosts": Setting(
+        "horovod", 3, "shared-memory+horovod+device", env=PLAIN | QUEUED, lab_hosts=(2, 1)
+    ),
     "kvstore-1-plain": Setting("kvstore", 1, "local", env=PLAIN),
-    "kvstore-2-stock": Setting("kvstore", 2, "kvstore+fused", env=ENGINE, stock_servers=True),
-    "kvstore-3": Setting("kvstore", 3, "kvstore+fused", 2, env=ENGINE, all_cases=True),
+    "kvstore-2-stock": Setting(
+        "kvstore", 2, "kvstore+fused", env=ENGINE | QUEUED, stock_servers=True
+    ),
+    "kvstore-2-device": Setting(
+        "kvstore", 2, "kvstore+device", env=ENGINE | PINNED | QUEUED, all_cases=True
+    ),
+    "kvstore-3": Setting("kvstore", 3, "kvstore+fused", 2, env=ENGINE | BLOCKING, all_cases=True),
     "kvstore-4": Setting("kvstore", 4, "kvstore+fused", env=ENGINE),
     "kvstore-two-hosts": Setting(
-        "kvstore", 3, "shared-memory+kvstore+fused", 2, lab_hosts=(1, 2), all_cases=True
+        "kvstore", 3, "shared-memory+kvstore+fused", 2, env=QUEUED, lab_hosts=(1, 2), all_cases=True
     ),
     "on-servers-1": Setting("kvstore", 1, SERVERS, 1, ON_SERVERS),
     "on-servers-2": Setting("kvstore", 2, SERVERS, 2, ON_SERVERS, ENGINE, all_cases=True),

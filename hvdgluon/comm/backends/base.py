@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import numpy as np
+from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.backends.stall_log import StallLog
 from hvdgluon.errors import UsageError
@@ -17,6 +18,8 @@ class Channel(ABC):
     """
 
     values: np.ndarray
+    arrays: Sequence[NDArray] = ()
+    """What the engine writes. Once they can be read, `wait` returns at once."""
 
     @abstractmethod
     def start(self) -> None: ...
@@ -50,6 +53,8 @@ class Backend(ABC):
     """Whether its servers apply each push as it comes."""
     sums_among_some = False
     """Whether `open_among` works in this job."""
+    sums_on_gpus = False
+    """Whether `open_on_device` takes arrays on a GPU."""
 
     @abstractmethod
     def open(self, values: np.ndarray) -> Channel:
@@ -61,6 +66,10 @@ class Backend(ABC):
 
     def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
         """A channel that sums only these ranks' values. The others run it too, but move no data."""
+        raise NotImplementedError
+
+    def open_on_device(self, array: NDArray) -> Channel:
+        """A channel that sums `array` where it is, and has no `values`."""
         raise NotImplementedError
 
     def unused_buffers(self) -> list[int] | None:

@@ -10,6 +10,7 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.backends.base import Backend, Channel, IdleChannel
 from hvdgluon.errors import JobError
@@ -17,10 +18,12 @@ from kvstore.native import as_ndarray
 
 
 class _Allreduce(Channel):
-    def __init__(self, hvd: ModuleType, values: np.ndarray, name: str, ranks: Any) -> None:
+    def __init__(self, hvd: ModuleType, values: Any, name: str, ranks: Any) -> None:
+        """`values` is a NumPy array, or an NDArray on any device."""
         self.values = values
         self._hvd = hvd
-        self._tensor = as_ndarray(values)
+        self._tensor = values if isinstance(values, NDArray) else as_ndarray(values)
+        self.arrays = [self._tensor]
         self._name = name
         self._ranks = ranks
 
@@ -81,10 +84,14 @@ class HorovodBackend(Backend):
         self._names = (f"hvdgluon.{number}" for number in itertools.count())
         self.rank = hvd.rank()
         self.size = hvd.size()
+        self.sums_on_gpus = bool(hvd.nccl_built())
         self.host_label = os.environ.get("HOROVOD_HOSTNAME", "")
 
     def open(self, values: np.ndarray) -> Channel:
         return _Allreduce(self._hvd, values, next(self._names), self._hvd.global_process_set)
+
+    def open_on_device(self, array: NDArray) -> Channel:
+        return _Allreduce(self._hvd, array, next(self._names), self._hvd.global_process_set)
 
     def open_among(self, values: np.ndarray, ranks: Sequence[int]) -> Channel:
         if tuple(ranks) not in self._process_sets:

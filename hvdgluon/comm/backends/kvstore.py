@@ -21,12 +21,13 @@ class _Round(Channel):
         self.values = values
         self._client = client
         self._array = client.array(values, chunks)
+        self.arrays = self._array.lanes
 
     def start(self) -> None:
         self._array.push_and_pull()
 
     def wait(self) -> None:
-        self._array.wait()
+        self._array.wait_for_pull()
 
 
 class _RoundWithBarrier(_Round):
@@ -46,6 +47,7 @@ class _RoundAmongSome(Channel):
     def __init__(self, client: Client, values: np.ndarray, takes_part: bool) -> None:
         self.values = values
         self._array = OptionalArray(client, values, takes_part)
+        self.arrays = self._array.messages
 
     def start(self) -> None:
         self._array.push_and_pull()

@@ -170,7 +170,7 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
             self._stats.samples += samples
         else:
             repair_own_statistics(self._parameters)
-        self._context.note_outcome(is_finite)
+        self._context.note_outcome(is_finite, optimizers.loss_scaler(self))
         return param_indices if is_finite else []
 
     def _step_alone(self, param_indices: list[int]) -> None:

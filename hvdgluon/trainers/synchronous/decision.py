@@ -28,6 +28,8 @@ class Decision(NamedTuple):
     """The ranks differ in what they have to contribute, so each must report it in full."""
     already_summed: bool
     """Every rank holds the same global sum, so nothing has to travel."""
+    is_queued: bool
+    """All ranks finish the step in the background."""
 
 
 def decide(headers: Sequence[Header]) -> Decision | None:
@@ -38,7 +40,9 @@ def decide(headers: Sequence[Header]) -> Decision | None:
     flags = functools.reduce(operator.or_, (headers[rank].flags for rank in active))
     alike = len(active) == len(headers) and len({header.detail for header in headers}) == 1
     summed = alike and all(header.flags & Flag.SUMMED for header in headers)
-    regular = alike and not flags & _IRREGULAR and (summed or not flags & Flag.SUMMED)
+    queued = alike and all(header.flags & Flag.QUEUED for header in headers)
+    agreed = (summed or not flags & Flag.SUMMED) and (queued or not flags & Flag.QUEUED)
+    regular = alike and agreed and not flags & _IRREGULAR
     return Decision(
         call=headers[active[0]].call,
         active=active,
@@ -46,6 +50,7 @@ def decide(headers: Sequence[Header]) -> Decision | None:
         settings_differ=len({headers[rank].fingerprint for rank in active}) > 1,
         needs_reports=not regular,
         already_summed=regular and summed,
+        is_queued=regular and queued,
     )
 
 

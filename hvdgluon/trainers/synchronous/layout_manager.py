@@ -14,7 +14,7 @@ from hvdgluon.optim import attributes
 from hvdgluon.optim.settings import may_draw_random_numbers
 from hvdgluon.optim.state import StateDict, States, state_of
 from hvdgluon.tensors import parameters as internals
-from hvdgluon.tensors.layout import Layout, spec_of
+from hvdgluon.tensors.layout import spec_of
 from hvdgluon.tensors.randomness import draw_seed
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.replicas import Summary, gather_summaries, share_weights
@@ -86,17 +86,15 @@ class LayoutManager:
         self.refresh()
         if all(context.group.allgather(self._fits, "Trainer")):
             return
-        before = (
-            {s.param_index: s for s in self.strategy.buffer.layout.specs} if self.strategy else {}
-        )
+        before = self.strategy.buffer.layout.spec_by_index if self.strategy else {}
         specs = before | {i: spec_of(i, context.parameters[i]) for i in self.trainable}
         state = self.state_dict()
         if self.strategy:  # the servers may have changed some of the optimizer's attributes
             attributes.assign(attributes.prepare(context.optimizer, state["optimizer"]))
         # Last layer first: that is the order in which backward produces them.
-        layout = Layout(specs[index] for index in reversed(context.order) if index in specs)
+        in_order = [specs[index] for index in reversed(context.order) if index in specs]
         with context.group.watchdog.during("Trainer"):
-            self.strategy = choose_strategy(context, self._options, layout)
+            self.strategy = choose_strategy(context, self._options, in_order)
         self.import_residuals(self._loaded_residuals)
         context.stats.path = self.strategy.name
         # State of the old type would not fit a parameter that has been cast.
@@ -115,9 +113,9 @@ class LayoutManager:
 
     def import_states(self, states: States) -> None:
         assert self.strategy is not None
-        segments = self.strategy.buffer.layout.segments
-        self._states_without_segment = {i: s for i, s in states.items() if i not in segments}
-        self.strategy.import_states({i: s for i, s in states.items() if i in segments})
+        placed = self.strategy.buffer.layout.spec_by_index
+        self._states_without_segment = {i: s for i, s in states.items() if i not in placed}
+        self.strategy.import_states({i: s for i, s in states.items() if i in placed})
 
     def export_residuals(self) -> dict[str, np.ndarray]:
         """A copy of what compression has still to send."""

@@ -1,14 +1,25 @@
 """Updates on the workers: the ranks sum their gradients, and all take the same step."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from hvdgluon.comm.headers import Flag
+from hvdgluon.optim import settings
+from hvdgluon.optim.device import DeviceOptimizer
 from hvdgluon.optim.flat import FlatOptimizer
+from hvdgluon.optim.fused import FusedOptimizer
 from hvdgluon.optim.state import StateDict, States, state_of
 from hvdgluon.trainers.base import TrainerContext
+from hvdgluon.trainers.synchronous.overlap.fused import QueuedFusedUpdate
+from hvdgluon.trainers.synchronous.overlap.on_device import QueuedDeviceUpdate
+from hvdgluon.trainers.synchronous.overlap.stream import Stream
+from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
 from hvdgluon.trainers.synchronous.reducers import Reducer
+from hvdgluon.trainers.synchronous.sparse.row_sum import RowSum
 from hvdgluon.trainers.synchronous.strategy import Update, UpdateStrategy
+from hvdgluon.trainers.synchronous.transfers import Uncompressed
+from kvstore import trace
 
 
 class WorkerStrategy(UpdateStrategy):
@@ -26,15 +37,21 @@ class WorkerStrategy(UpdateStrategy):
         self._context = context
         self._reducer = reducer
         self._clip_norm = clip_norm
+        self._rows = RowSum(context, self.buffer.rows) if self.buffer.layout.sparse else None
 
     def begin(self, param_indices: Collection[int], may_send: bool) -> int:
-        return Flag.SENT if self._reducer.begin(may_send) else Flag.NONE
+        flags = Flag.SENT if self._reducer.begin(may_send) else Flag.NONE
+        if self._rows:
+            self.row_count = self._rows.begin(param_indices)
+        return flags
 
     def discard(self) -> None:
         self._reducer.discard()
 
-    def reduce(self, param_indices: Collection[int]) -> None:
+    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
         started = time.perf_counter()
+        if self._rows:
+            self._rows.finish(row_counts, "allreduce_grads")
         self._reducer.finish(param_indices)
         self._context.stats.communicate_seconds += time.perf_counter() - started
 
@@ -42,19 +59,40 @@ class WorkerStrategy(UpdateStrategy):
         optimizer, indices = self.optimizer, update.param_indices
         started, shared_before = time.perf_counter(), optimizer.sharing_seconds
         addends = [self.buffer.flat]
-        if not update.already_summed and optimizer.sums_addends:
-            addends = list(self._reducer.addends(indices))
-        elif not update.already_summed:
-            self._reducer.finish(indices)
+        if not update.already_summed:
+            if self._rows:
+                self._rows.finish(update.row_counts, "step")
+            if optimizer.sums_addends:
+                addends = list(self._reducer.addends(indices))
+            else:
+                self._reducer.finish(indices)
         summed = time.perf_counter()
         optimizer.noise_seed = self._context.noise_seed
         applied = optimizer.step(
             addends, self.buffer.weights, indices, update.scale, self._clip_norm
         )
+        ended = time.perf_counter()
         sharing, stats = optimizer.sharing_seconds - shared_before, self._context.stats
         stats.communicate_seconds += summed - started + sharing
-        stats.update_seconds += time.perf_counter() - summed - sharing
+        stats.update_seconds += ended - summed - sharing
+        trace.add("update", "update", summed, ended)
         return applied
+
+    def can_queue(self, param_indices: Collection[int]) -> bool:
+        optimizer = self.optimizer
+        if self._rows or not param_indices:  # the header needs the number of rows
+            return False
+        if isinstance(optimizer, DeviceOptimizer):
+            only_queues = settings.only_queues_operators(optimizer.optimizer)
+            return only_queues and optimizer.has_states(param_indices)
+        return isinstance(optimizer, FusedOptimizer)
+
+    def queue(self, update: Update) -> QueuedUpdate:
+        common = (update, self._reducer, self._stream, self._clip_norm)
+        if isinstance(self.optimizer, DeviceOptimizer):
+            return QueuedDeviceUpdate(self.optimizer, *common)
+        assert isinstance(self.optimizer, FusedOptimizer)
+        return QueuedFusedUpdate(self.optimizer, self._context.group.size, *common)
 
     def state_dict(self) -> StateDict:
         context = self._context
@@ -62,3 +100,10 @@ class WorkerStrategy(UpdateStrategy):
 
     def import_states(self, states: States) -> None:
         self.optimizer.import_states(states)
+
+    @cached_property
+    def _stream(self) -> Stream | None:
+        """Compression needs the whole gradient at once."""
+        if not isinstance(self.transfer, Uncompressed):
+            return None
+        return Stream(self._context.group.backend, self._reducer, self.transfer)

@@ -9,7 +9,6 @@ from mxnet.gluon import Parameter
 
 from hvdgluon.comm.job import SYNCHRONOUS_MODES
 from hvdgluon.errors import UsageError
-from hvdgluon.tensors.parameters import storage_types
 
 _SYNCHRONOUS_STORES = (
     *SYNCHRONOUS_MODES,
@@ -52,13 +51,7 @@ class Options:
             )
 
     def check_fit(self, parameters: Sequence[Parameter]) -> None:
-        two_bit = (self.compression or {}).get("type") == "2bit"
         for parameter in parameters:
-            if two_bit and storage_types(parameter)[1] != "default":
-                raise UsageError(
-                    f"2bit compression needs dense gradients, and {parameter.name} has sparse "
-                    'ones. Use compression="fp16", or sparse_grad=False.'
-                )
             if self.update_on_kvstore and "float64" in str(parameter.dtype):
                 raise UsageError(
                     f"{parameter.name} is float64, and weights come back from the servers as "

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from hvdgluon.comm.host_group import HostGroup, SharedMemoryGroup
+from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.trainers.synchronous.transfers import Transfer
 
@@ -29,6 +30,9 @@ class Reducer(ABC):
     def discard(self) -> None:  # noqa: B027 (only a reducer that sends ahead has work here)
         """Complete a round that some rank has begun, and ignore its result."""
 
+    def sum_on_host(self, start: int, stop: int) -> None:  # noqa: B027 (for a host group alone)
+        """Leave the host's sum of this range in `work`. All its ranks have filled the range."""
+
     @abstractmethod
     def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
         """Buffers that add up to these parameters' global gradient."""
@@ -39,8 +43,12 @@ class Reducer(ABC):
 
 
 class Alone(Reducer):
-    def __init__(self, buffer: GradientBuffer) -> None:
-        super().__init__("local", buffer)
+    """Nothing of the flat buffer travels."""
+
+    def begin(self, may_send: bool) -> bool:
+        if not isinstance(self.buffer, DeviceBuffer):  # whose operators need no waiting
+            self.buffer.wait()
+        return False
 
     def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
         return [self.work]
@@ -97,7 +105,7 @@ class HostReducer(Reducer):
     def addends(self, param_indices: Collection[int]) -> Sequence[np.ndarray]:
         if self.transfer is None:
             return self._gradients
-        self._sum_on_host()
+        self.sum_on_host(0, len(self.work))
         if self.host_group.rank == 0:
             self.transfer.send(lambda stop: None)
             self.transfer.receive(param_indices)
@@ -108,16 +116,16 @@ class HostReducer(Reducer):
 
     def finish(self, param_indices: Collection[int]) -> None:
         if self.transfer is None:
-            self._sum_on_host()
+            self.sum_on_host(0, len(self.work))
         else:
             self.addends(param_indices)
         if self.host_group.rank:
             self.buffer.flat[:] = self.work
         self.host_group.barrier()  # some optimizers overwrite their gradient
 
-    def _sum_on_host(self) -> None:
-        rank, size, length = self.host_group.rank, self.host_group.size, len(self.work)
-        shard = slice(length * rank // size, length * (rank + 1) // size)
+    def sum_on_host(self, start: int, stop: int) -> None:
+        rank, size, length = self.host_group.rank, self.host_group.size, stop - start
+        shard = slice(start + length * rank // size, start + length * (rank + 1) // size)
         with np.errstate(all="ignore"):  # a sum that is not finite is reported by the step
             for gradient in self._gradients[1:]:
                 self.work[shard] += gradient[shard]

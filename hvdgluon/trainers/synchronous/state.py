@@ -5,6 +5,7 @@ from typing import Any
 import mxnet as mx
 import numpy as np
 
+from hvdgluon.comm import background
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.state import StateDict, state_of
 from hvdgluon.tensors.gradients import as_gradient
@@ -19,6 +20,7 @@ from hvdgluon.trainers.synchronous.accumulator import (
 )
 from hvdgluon.trainers.synchronous.decision import Counting
 from hvdgluon.trainers.synchronous.layout_manager import LayoutManager
+from hvdgluon.trainers.synchronous.sparse.row_sum import RowSum
 from kvstore.native import as_ndarray
 
 _CALL = "save_checkpoint"
@@ -46,6 +48,7 @@ class SynchronousState(TrainerState):
         self._noise = noise
 
     def live_state(self) -> StateDict:
+        background.finish()
         context, loaded = self._context, self.optimizer.loaded
         if loaded is None:
             return self._layouts.state_dict()
@@ -103,6 +106,7 @@ class SynchronousState(TrainerState):
 
     def _gather_window(self) -> dict[str, Any] | None:
         group, accumulator, layouts = self._group, self._accumulator, self._layouts
+        background.finish()
         fits = layouts.refresh()
         own_fresh, own_left_over = accumulator.filling()
         own = (accumulator.batches, accumulator.sample_count, own_fresh, own_left_over, fits)
@@ -117,13 +121,17 @@ class SynchronousState(TrainerState):
         accumulator.close()
         buffer.stage()
         buffer.wait()
-        buffer.zero(buffer.layout.segments.keys() - {*own_fresh, *own_left_over})
-        total = group.allreduce(buffer.flat, _CALL)
-        segments = {index: buffer.layout.segments[index] for index in held}
+        buffer.zero(buffer.layout.spec_by_index.keys() - {*own_fresh, *own_left_over})
+        total = group.allreduce(buffer.on_host(), _CALL)
+        segments = {i: s for i, s in buffer.layout.segments.items() if i in held}
         gradients = {
             index: as_gradient(segment, total, as_ndarray(segment.values(total)), mx.cpu())
             for index, segment in segments.items()
         }
+        if sparse := held - segments.keys():
+            rows = RowSum(self._context, buffer.rows)
+            rows.finish(group.allgather(rows.begin(sparse), _CALL), _CALL)
+            gradients |= {index: buffer.gradient(index, mx.cpu()) for index in sparse}
         order, only_left_over = self._context.order, held.difference(*fresh)
         return {
             "length": accumulator.length,

@@ -7,13 +7,15 @@ import warnings
 import zlib
 from collections.abc import Collection, Sequence
 
+from hvdgluon.comm import background
 from hvdgluon.comm.headers import Flag, Header
 from hvdgluon.comm.stopping import stop_is_requested
 from hvdgluon.errors import JobError
 from hvdgluon.tensors import optimizers
+from hvdgluon.tensors.parameters import zero_gradients
 from hvdgluon.trainers.base import TrainerContext, stale_gradient_error
 from hvdgluon.trainers.optimizer_state import OptimizerState
-from hvdgluon.trainers.statistics import repair_statistics
+from hvdgluon.trainers.statistics import repair_statistics, statistics_of
 from hvdgluon.trainers.synchronous import sums
 from hvdgluon.trainers.synchronous.accumulator import Accumulator
 from hvdgluon.trainers.synchronous.decision import (
@@ -29,7 +31,10 @@ from hvdgluon.trainers.synchronous.decision import (
 from hvdgluon.trainers.synchronous.fingerprint import Fingerprint
 from hvdgluon.trainers.synchronous.joining import catch_up
 from hvdgluon.trainers.synchronous.layout_manager import LayoutManager
+from hvdgluon.trainers.synchronous.overlap.pace import Pace
+from hvdgluon.trainers.synchronous.overlap.queued_step import QueuedStep
 from hvdgluon.trainers.synchronous.strategy import Update, UpdateStrategy
+from kvstore import trace
 
 
 class Step:
@@ -51,14 +56,20 @@ class Step:
         self._fingerprint = Fingerprint(context, layouts, optimizer_state)
         self._may_send = True
         """Whether to send gradients along with the headers. Not while the ranks keep differing."""
+        self._pace = Pace(context)
 
     def run(self, call: str, ignore_stale_grad: bool = False) -> None:
         """`call` is "step", "flush" or "allreduce_grads"."""
+        background.finish()
+        self._pace.note_call()
         own, report = self._prepare(call, ignore_stale_grad)
         started = time.perf_counter()
         headers = self._group.exchange_headers(own)
-        self._context.stats.wait_seconds += time.perf_counter() - started
-        self._carry_out(headers, report)
+        exchanged = time.perf_counter()
+        self._context.stats.wait_seconds += exchanged - started
+        is_queued = self._carry_out(headers, report)
+        self._pace.note_return(None if is_queued else started)
+        trace.add("step", "headers", started, exchanged)
 
     def follow(self, headers: Sequence[Header]) -> None:
         """Take part in the other ranks' call, from join()."""
@@ -79,41 +90,56 @@ class Step:
     def _prepare(self, call: str, ignore_stale_grad: bool) -> tuple[Header, Report | None]:
         """Copy the gradients into the flat buffer, and describe them in this rank's header."""
         self._accumulator.close()
-        flags = Flag.FOLLOWABLE
+        flags = Flag.FOLLOWABLE | (Flag.WANTS_OVERLAP if self._pace.wants_overlap else Flag.NONE)
         if ignore_stale_grad:
             flags |= Flag.IGNORE_STALE
         if stop_is_requested():
             flags |= Flag.STOP
         if call != "allreduce_grads" and not self._accumulator.batches:
             flags |= Flag.EMPTY
-        report, detail = None, 0
+        report, detail, row_count = None, 0, 0
         if not self._layouts.refresh():
             flags |= Flag.NEW_LAYOUT
         elif not flags & Flag.EMPTY:
             report, own_flags, detail = self._stage_own(call)
-            flags |= own_flags
+            flags, row_count = flags | own_flags, self._strategy.row_count
         if call == "flush" and self._group.open_joins:
             call = "step"  # one rank's short last window may meet another's full one
             flags |= Flag.LAST_WINDOW
-        fingerprint, sample_count = self._fingerprint.take(), self._accumulator.sample_count
-        return Header(
-            call, self._context.trainer_id, flags, fingerprint, sample_count, detail
-        ), report
+        counts = self._accumulator.sample_count, detail, row_count
+        header = Header(call, self._context.trainer_id, flags, self._fingerprint.take(), *counts)
+        return header, report
 
     def _stage_own(self, call: str) -> tuple[Report, int, int]:
         """Returns this rank's report, and the flags and the detail for its header."""
         held, buffer = sums.sums_among(self._context.parameters), self._strategy.buffer
         report = self._report(held)
+        is_complete = len(report.fresh) == len(self._layouts.trainable)  # the usual case
+        detail = 0 if is_complete else zlib.crc32(repr((report.fresh, report.unused_sums)).encode())
+        if call != "allreduce_grads" and not held and self._can_queue(report.fresh):
+            return report, Flag.QUEUED, detail
         buffer.stage(held)
-        if len(report.fresh) == len(self._layouts.trainable):  # the usual case
-            return report, self._strategy.begin(report.fresh, self._may_send), 0
-        detail = zlib.crc32(repr((report.fresh, report.unused_sums)).encode())
+        if is_complete:
+            return report, self._strategy.begin(report.fresh, self._may_send), detail
         if call != "allreduce_grads" and report.unused_sums and not report.fresh:
             flags = Flag.SUMMED | self._strategy.begin(report.unused_sums, may_send=False)
-            return report, flags, zlib.crc32(buffer.flat.data, detail)  # edits may differ
+            if self._group.size > 1:  # the ranks' edits may differ
+                detail = buffer.rows.checksum(zlib.crc32(buffer.on_host().data, detail))
+            return report, flags, detail
         if report.unused_sums or (held and call == "allreduce_grads"):
             return report, Flag.HAS_OLD_SUMS, detail
         return report, self._strategy.begin(report.fresh, may_send=False), detail
+
+    def _can_queue(self, param_indices: Collection[int]) -> bool:
+        """Not if the caller needs the outcome: for AMP's next loss scale, or after a skip."""
+        context = self._context
+        return (
+            self._pace.overlaps
+            and not context.skips_in_a_row
+            and optimizers.loss_scaler(context.trainer) is None
+            and self._optimizer_state.loaded is None
+            and self._strategy.can_queue(param_indices)
+        )
 
     def _report(self, held: dict[int, sums.Sum], with_checksums: bool = False) -> Report:
         parameters, trainable = self._context.parameters, self._layouts.trainable
@@ -131,11 +157,13 @@ class Step:
 
     # After the exchange
 
-    def _carry_out(self, headers: Sequence[Header], report: Report | None) -> None:
+    def _carry_out(self, headers: Sequence[Header], report: Report | None) -> bool:
+        """True if the step goes on in the background."""
         self.should_stop |= asks_to_stop(headers)
         if (decision := decide(headers)) is None:
-            return
-        flags = decision.flags
+            return False
+        flags, row_counts = decision.flags, [header.row_count for header in headers]
+        self._pace.overlaps = bool(flags & Flag.WANTS_OVERLAP)
         self._may_send = not decision.needs_reports or bool(flags & Flag.NEW_LAYOUT)
         if flags & Flag.SENT and decision.needs_reports:
             # Only some ranks have sent. Reading a weight would wait for that unfinished sum.
@@ -144,7 +172,8 @@ class Step:
         try:
             self._align_ranks(decision)
             if decision.needs_reports or report is None:
-                reports, gradients, flags = self._exchange_reports(headers, decision, flags)
+                reports, gradients = self._exchange_reports(headers, decision)
+                flags, row_counts = self._begin_again(decision.call, flags, gradients)
                 counts = [other.sample_count for other in reports]
             else:
                 gradients = combine([report], [0])
@@ -158,9 +187,18 @@ class Step:
                 self.discard_round()
             raise
         if only_sums:
-            self._publish_sums(decision, gradients)
-        else:
-            self._update(decision, flags, gradients.to_update, sample_count)
+            self._publish_sums(decision, gradients, row_counts)
+            return False
+        scale = optimizers.gradient_scale(self._context.trainer) / (sample_count or 1)
+        update = Update(
+            gradients.to_update,
+            scale,
+            decision.active[0],
+            flags,
+            decision.already_summed,
+            row_counts,
+        )
+        return self._update(decision, update, sample_count)
 
     def _align_ranks(self, decision: Decision) -> None:
         """Make sure that all ranks have the same settings, weights and layout."""
@@ -177,8 +215,8 @@ class Step:
             self._layouts.check_drift(call)
 
     def _exchange_reports(
-        self, headers: Sequence[Header], decision: Decision, flags: int
-    ) -> tuple[list[Report], Gradients, int]:
+        self, headers: Sequence[Header], decision: Decision
+    ) -> tuple[list[Report], Gradients]:
         """The slower way, for a step in which the ranks differ. It takes two more exchanges."""
         group, call, own_flags = self._group, decision.call, headers[self._group.rank].flags
         is_idle = bool(own_flags & (Flag.JOINED | Flag.EMPTY)) and not self._accumulator.batches
@@ -190,11 +228,17 @@ class Step:
         buffer = self._strategy.buffer
         buffer.stage(held)
         buffer.wait()
-        buffer.zero(buffer.layout.segments if is_idle else self._left_out(own, held, gradients))
+        everything = buffer.layout.spec_by_index
+        buffer.zero(everything if is_idle else self._left_out(own, held, gradients))
+        return reports, gradients
+
+    def _begin_again(self, call: str, flags: int, gradients: Gradients) -> tuple[int, list[int]]:
+        """Returns what the headers would have told: the flags, and each rank's row count."""
         flags = flags & ~Flag.NOT_FINITE | self._strategy.begin(gradients.to_update, may_send=False)
         # Ranks that share memory read each other's buffers once this exchange is over.
-        everyones = group.allgather(flags, call)
-        return reports, gradients, functools.reduce(operator.or_, everyones)
+        everyones = self._group.allgather((flags, self._strategy.row_count), call)
+        all_flags, row_counts = zip(*everyones, strict=True)
+        return functools.reduce(operator.or_, all_flags), list(row_counts)
 
     def _left_out(self, own: Report, held: dict[int, sums.Sum], gradients: Gradients) -> list[int]:
         """The parameters for which this rank's gradient array is no part of the global gradient."""
@@ -214,9 +258,11 @@ class Step:
             stale = set(range(len(parameters))).difference(param_indices, frozen)
             raise stale_gradient_error(parameters[min(stale)].name, " on any rank")
 
-    def _publish_sums(self, decision: Decision, gradients: Gradients) -> None:
+    def _publish_sums(
+        self, decision: Decision, gradients: Gradients, row_counts: list[int]
+    ) -> None:
         with self._group.watchdog.during(decision.call):
-            self._strategy.reduce(gradients.to_update)
+            self._strategy.reduce(gradients.to_update, row_counts)
         changed = set(self._layouts.trainable) - gradients.equal_sums
         self._strategy.buffer.publish(changed)
         self._strategy.buffer.weights.mark_used()  # so that a later backward pass is noticed
@@ -224,38 +270,42 @@ class Step:
         for index in changed:
             sums.note_sum(self._context.parameters[index], is_keeper, index in gradients.to_update)
 
-    def _update(
-        self, decision: Decision, flags: int, param_indices: set[int], sample_count: float
-    ) -> None:
-        context = self._context
+    def _update(self, decision: Decision, update: Update, sample_count: float) -> bool:
+        context, call = self._context, decision.call
         if (loaded := self._optimizer_state.take_loaded()) is not None:
             self._layouts.import_states(loaded)
-        if not sample_count or not param_indices:
-            if flags & Flag.SENT:
+        if not sample_count or not update.param_indices:
+            if update.flags & Flag.SENT:
                 self.discard_round()
-            if param_indices:
+            if update.param_indices:
                 warnings.warn("Skipped an update in which no rank had samples.", RuntimeWarning, 2)
-            self._end_window(clear=False)
-            return
-        scale = optimizers.gradient_scale(context.trainer) / sample_count
-        update = Update(param_indices, scale, decision.active[0], flags, decision.already_summed)
-        with self._group.watchdog.during(decision.call):
+            self._strategy.buffer.clear(self._end_window())
+            return False
+        if decision.is_queued:
+            with self._group.watchdog.during(call):
+                step = QueuedStep(context, self._strategy, update, sample_count, self._pace)
+            background.start(functools.partial(step.finish, call))
+            for index in self._end_window():
+                zero_gradients(context.parameters[index])
+            return True
+        with self._group.watchdog.during(call):
             applied = self._strategy.apply(update)
-        self._end_window(clear=not applied)
-        if applied:
-            context.stats.steps += 1
-            context.stats.samples += sample_count
-        else:
-            repair_statistics(self._group, context.parameters, decision.call)
-        context.note_outcome(applied)
+        to_clear = self._end_window()
+        if to_clear or not applied:
+            self._strategy.buffer.clear(to_clear if applied else self._layouts.trainable)
+        if not applied:
+            statistics = statistics_of(context.parameters)
+            repair_statistics(self._group, context.parameters, statistics, call)
+        context.note_update(applied, sample_count, optimizers.loss_scaler(context.trainer))
+        return False
 
-    def _end_window(self, clear: bool) -> None:
-        buffer, parameters = self._strategy.buffer, self._context.parameters
+    def _end_window(self) -> list[int]:
+        """Returns the parameters whose gradients must be cleared."""
+        parameters = self._context.parameters
         for index in sums.sums_among(parameters):
             sums.note_used(parameters[index])
-        buffer.weights.mark_used()
-        if clear or self._accumulator.length > 1:
-            buffer.clear(self._layouts.trainable)
-        elif self._layouts.unwritten_biases:
-            buffer.clear(self._layouts.unwritten_biases)
+        self._strategy.buffer.weights.mark_used()
         self._accumulator.reset()
+        if self._accumulator.length > 1:
+            return self._layouts.trainable
+        return self._layouts.unwritten_biases

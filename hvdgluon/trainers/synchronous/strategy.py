@@ -1,12 +1,15 @@
 """The contract between the step and the place where the update happens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from hvdgluon.optim.state import StateDict, States
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.trainers.synchronous.transfers import Transfer
+
+if TYPE_CHECKING:
+    from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
 
 
 class Update(NamedTuple):
@@ -20,6 +23,8 @@ class Update(NamedTuple):
     flags: int
     already_summed: bool
     """Each rank's buffer holds the global sum."""
+    row_counts: Sequence[int]
+    """By rank, the rows in its sparse gradients."""
 
 
 class UpdateStrategy(ABC):
@@ -28,6 +33,8 @@ class UpdateStrategy(ABC):
     name: str
     buffer: GradientBuffer
     transfer: Transfer | None = None
+    row_count = 0
+    """For this rank's header, after `begin`."""
 
     @abstractmethod
     def begin(self, param_indices: Collection[int], may_send: bool) -> int:
@@ -38,12 +45,19 @@ class UpdateStrategy(ABC):
         """Complete a sum that some rank has begun, and ignore its result."""
 
     @abstractmethod
-    def reduce(self, param_indices: Collection[int]) -> None:
+    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
         """Leave the sum of all ranks' gradients for these parameters in the buffer."""
 
     @abstractmethod
     def apply(self, update: Update) -> bool:
         """Update the weights. False, with nothing changed, if the gradient is not finite."""
+
+    def can_queue(self, param_indices: Collection[int]) -> bool:
+        """Whether `queue` could stand in for the buffer's `stage`, for `begin` and for `apply`."""
+        return False
+
+    def queue(self, update: Update) -> "QueuedUpdate":
+        raise NotImplementedError
 
     @abstractmethod
     def state_dict(self) -> StateDict: ...

@@ -8,6 +8,7 @@ from typing import Any
 from mxnet.gluon import Parameter
 from mxnet.optimizer import Optimizer
 
+from hvdgluon.comm import background
 from hvdgluon.comm.job import current_group
 from hvdgluon.data.activity import note_cut_short
 from hvdgluon.errors import UsageError
@@ -89,6 +90,24 @@ class Trainer(BaseTrainer):
         """True on all ranks from the same update on, once any of them has been sent SIGTERM."""
         return self._step.should_stop
 
+    @property
+    def stats(self) -> dict[str, Any]:
+        """This rank's counters, once the last step is finished. Any rank may read them alone."""
+        background.finish()
+        return super().stats
+
+    @property
+    def optimizer(self) -> Optimizer:
+        """Once the last step is finished: a skipped update takes its count back."""
+        background.finish()
+        return super().optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        if self._context.optimizer.lr_scheduler is not None:
+            background.finish()
+        return super().learning_rate
+
     def allreduce_grads(self) -> None:
         """Leave the global gradient sum in every rank's `grad()`. Call `update` next."""
         if self._accumulator.length > 1:
@@ -123,6 +142,7 @@ class Trainer(BaseTrainer):
         )
 
     def _take_step(self, sample_count: float, ignore_stale_grad: bool) -> None:
+        background.finish()
         self._accumulator.ignore_stale_grad = ignore_stale_grad
         self._layouts.refresh()
         if self._accumulator.add(sample_count):

@@ -1,22 +1,20 @@
 """What the engine carries for a gradient: the contract, and the uncompressed way."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.backends.base import Backend, Channel
 from hvdgluon.tensors.layout import Layout
 from hvdgluon.trainers.stats import Stats
+from kvstore import trace
 
 Wait = Callable[[int], None]
 """Returns once the buffer is filled up to this place."""
-
-# Several buckets, so that one travels while backward fills the next, but not so small that the
-# cost of a message shows.
-_BUCKETS = 8
-_SMALLEST_BUCKET, _LARGEST_BUCKET = 1 << 17, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -48,6 +46,7 @@ class Transfer(ABC):
 
     def take_over(self, memory: Mapping[str, np.ndarray]) -> None:
         """From a checkpoint, whose residual is the sum over the ranks that saved it."""
+        memory = {name: self._without_tables(name, values) for name, values in memory.items()}
         for name, own in self.memory.items():
             if name in memory and memory[name].shape == own.shape:
                 own[:] = memory[name]
@@ -62,6 +61,17 @@ class Transfer(ABC):
         for channel in self._channels:
             channel.wait()
 
+    def _without_tables(self, name: str, values: np.ndarray) -> np.ndarray:
+        """The first release gave sparse gradients a segment too."""
+        if name != "residual" or len(values) == self._layout.length:
+            return values
+        earlier, moved = Layout(self._layout.specs), np.zeros(self._layout.length, np.float32)
+        if len(values) != earlier.length:
+            return values
+        for index, segment in self._layout.segments.items():
+            segment.values(moved)[:] = earlier.segments[index].values(values)
+        return moved
+
     def _open(self, values: np.ndarray) -> Channel:
         backend, ranks = self._peers.backend, self._peers.ranks
         channel = (
@@ -73,25 +83,43 @@ class Transfer(ABC):
         return channel
 
     def _complete(self, channel: Channel) -> np.ndarray:
-        channel.wait()
+        with trace.span("exchange", "compressed gradient", bytes=channel.values.nbytes):
+            channel.wait()
         self._peers.stats.count_bytes(sent=channel.values.nbytes, received=channel.values.nbytes)
         return channel.values
 
 
 class Uncompressed(Transfer):
-    def __init__(self, peers: Peers, layout: Layout, flat: np.ndarray) -> None:
+    """One channel for each of the layout's messages."""
+
+    def __init__(
+        self, peers: Peers, layout: Layout, flat: np.ndarray, on_device: Sequence[NDArray] = ()
+    ) -> None:
+        """The engine sums the arrays `on_device`, one a message, in place of `flat`."""
         super().__init__(peers, layout, flat)
-        self._buckets = layout.buckets(
-            min(max(_SMALLEST_BUCKET, layout.length // _BUCKETS), _LARGEST_BUCKET)
-        )
-        for start, stop in self._buckets:
+        self._started = [0.0] * len(layout.messages)
+        self._channels += map(peers.backend.open_on_device, on_device)
+        for _, start, stop in () if on_device else layout.messages:
             self._open(flat[start:stop])
 
     def send(self, wait: Wait) -> None:
-        for (_, stop), channel in zip(self._buckets, self._channels, strict=True):
-            wait(stop)
-            channel.start()
+        for number, message in enumerate(self._layout.messages):
+            wait(message.stop)
+            self.start(number)
 
     def receive(self, param_indices: Collection[int]) -> None:
-        for channel in self._channels:
-            self._complete(channel)
+        for number in range(len(self._channels)):
+            self.finish(number)
+
+    def start(self, number: int) -> Channel:
+        self._started[number] = time.perf_counter()
+        self._channels[number].start()
+        return self._channels[number]
+
+    def finish(self, number: int, arrived_at: float | None = None) -> None:
+        self._channels[number].wait()
+        if self._peers.backend.rank in self._peers.ranks:
+            bucket, start, stop = self._layout.messages[number]
+            size, end = 4 * (stop - start), arrived_at or time.perf_counter()
+            self._peers.stats.count_bytes(sent=size, received=size)
+            trace.add("exchange", f"bucket {bucket}", self._started[number], end, bytes=size)

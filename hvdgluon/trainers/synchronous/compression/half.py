@@ -21,7 +21,6 @@ class Half(Transfer):
     def __init__(self, peers: Peers, layout: Layout, flat: np.ndarray) -> None:
         super().__init__(peers, layout, flat)
         self._pieces = [slice(start, stop) for _, start, stop in layout.pieces()]
-        self._pieces += [slice(s.stop, s.end) for s in layout.segments.values() if s.spec.sparse]
         self._bounds = self._open(np.zeros(len(self._pieces), np.float32))
         self._halves = self._open(np.zeros(layout.length, np.float16))
 

@@ -38,7 +38,7 @@ class PowerSGD(Transfer):
         for segment in layout.segments.values():
             rows = segment.spec.shape[0]
             left, right = rank * rows, rank * segment.spec.size // rows
-            if segment.spec.sparse or 2 * (left + right) > segment.spec.size:
+            if 2 * (left + right) > segment.spec.size:
                 left = segment.end - segment.start
                 self._whole.append((slice(segment.start, segment.end), slice(first, first + left)))
             else:

@@ -3,7 +3,7 @@
 import copy
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -65,7 +65,7 @@ class ServerStrategy(UpdateStrategy):
     def discard(self) -> None:
         """Nothing is sent before the headers, because a server's update cannot be undone."""
 
-    def reduce(self, param_indices: Collection[int]) -> None:
+    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
         self._reducer.finish(param_indices)
 
     def apply(self, update: Update) -> bool:

@@ -1,0 +1,45 @@
+"""How fast the engine sums between hosts, as one figure for all ranks."""
+
+import math
+import time
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from hvdgluon.comm.group import Group
+
+_SMALL, _LARGE, _ATTEMPTS = 1 << 7, 1 << 16, 3
+_SLOW_SECONDS = 0.05  # one such measurement is precise enough
+
+
+class Link(NamedTuple):
+    latency: float
+    """The seconds of a sum of next to nothing."""
+    seconds_per_value: float
+
+
+_MEASURED: weakref.WeakKeyDictionary[Group, Link] = weakref.WeakKeyDictionary()
+
+
+def link_of(group: Group, call: str) -> Link:
+    """All ranks call it together. The first call measures."""
+    if group not in _MEASURED:
+        small, large = (_quickest_sum(group, length, call) for length in (_SMALL, _LARGE))
+        _MEASURED[group] = Link(small, max(large - small, large / 4) / _LARGE)
+    return _MEASURED[group]
+
+
+def _quickest_sum(group: Group, length: int, call: str) -> float:
+    """The mean over the ranks."""
+    probe, own = np.zeros(length, np.float32), math.inf
+    group.sum_in_place(probe, call)  # opens the channel, and brings the ranks together
+    for _ in range(_ATTEMPTS):
+        started = time.perf_counter()
+        group.sum_in_place(probe, call)
+        own = min(own, time.perf_counter() - started)
+        total = np.array([own], np.float32)
+        group.sum_in_place(total, call)
+        if (mean := float(total[0]) / group.size) > _SLOW_SECONDS:
+            break
+    return mean

@@ -1,0 +1,1 @@
+"""A step that returns at once: a thread sums and updates while the script goes on."""

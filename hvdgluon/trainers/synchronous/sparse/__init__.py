@@ -1,0 +1,1 @@
+"""Sparse gradients and weights: only the rows that a step touches travel."""
