@@ -13,6 +13,7 @@ _FIRST_KEY = 20_000
 MAX_CHUNK = 1 << 18
 """Values in the largest message: 1 MiB of float32."""
 _MIN_CHUNK = 1 << 12
+_MAX_KEY_VALUES = 1 << 27  # a message must stay under 2 GiB, with 12 bytes for each row
 _CHUNKS_IN_PIPELINE = 32
 _CHUNK_SECONDS = 0.0013  # long enough to dwarf the cost of a message
 
@@ -42,6 +43,13 @@ def equal_chunks(length: int, servers: Sequence[int], wanted: int = MAX_CHUNK) -
         Chunk(servers[i % len(servers)], length * i // count, length * (i + 1) // count)
         for i in range(count)
     ]
+
+
+def split_rows(rows: int, width: int, servers: int) -> list[Chunk]:
+    """Equal ranges of a table's rows, one for each server unless a key would be too large."""
+    each = -(-rows * width // (servers * _MAX_KEY_VALUES))
+    count = min(each * servers, rows)
+    return [Chunk(i % servers, rows * i // count, rows * (i + 1) // count) for i in range(count)]
 
 
 def balance(sizes: Sequence[int], servers: int) -> list[int]:

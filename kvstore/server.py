@@ -24,7 +24,8 @@ class Service(Protocol):
     def receive(self, key: int, pushed: np.ndarray, stored: np.ndarray) -> None:
         """Take a push: the workers' sum, or one worker's values on an asynchronous store.
 
-        Pulls read `stored`, which the service may keep and write to later.
+        Pulls read `stored`, which the service may keep and write to later. Pushes to a table come
+        as a sparse NDArray.
         """
 
 
@@ -71,6 +72,9 @@ class Server:
 
     def _on_push(self, key: int, pushed: mx.nd.NDArray, stored: mx.nd.NDArray) -> None:
         with _failure_ends_server():
+            if pushed.stype != "default" and key in self._routes:
+                self._routes[key].receive(key, pushed, native.as_numpy(stored))
+                return
             if pushed.stype != "default":
                 pushed.copyto(stored).wait_to_read()
                 return

@@ -53,6 +53,7 @@ class Group:
         self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self.open_joins = 0
         self._trainer_ids = itertools.count(1)
+        self._service_ids = itertools.count(-1, -1)
         self._pages: dict[int, Channel] = {}
         self._ended: JobError | None = None
         with watchdog.during("init"):
@@ -73,6 +74,10 @@ class Group:
     def next_trainer_id(self) -> int:
         """The same on every rank."""
         return next(self._trainer_ids)
+
+    def next_service_id(self) -> int:
+        """For a service on the servers that does not go by its trainer's id."""
+        return next(self._service_ids)
 
     def exchange_headers(self, header: Header) -> list[Header]:
         """Every rank's header. Raises on all ranks unless they entered the same call."""

@@ -11,15 +11,17 @@ from hvdgluon.optim.flat import Weights
 from hvdgluon.optim.plain import PlainOptimizer
 from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.device import DeviceBuffer
+from hvdgluon.tensors.layout import TensorSpec
 from hvdgluon.tensors.rows import squared_norm_of_rows
 
 
 class DeviceOptimizer(PlainOptimizer):
     suffix = "+device"
-    buffer: DeviceBuffer
 
-    def __init__(self, optimizer: Optimizer, buffer: DeviceBuffer, **options: object) -> None:
-        super().__init__(optimizer, buffer.layout, buffer.flat, **options)  # type: ignore[arg-type]
+    def __init__(
+        self, optimizer: Optimizer, buffer: DeviceBuffer, elsewhere: Sequence[TensorSpec] = ()
+    ) -> None:
+        super().__init__(optimizer, buffer.layout, buffer.flat, elsewhere)
         self.buffer = buffer
 
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:

@@ -35,7 +35,7 @@ class PlainOptimizer(FlatOptimizer):
         # Nadam and LARS advance their own attributes from one parameter to the next, so each
         # server steps through all parameters, with one value standing in for those it lacks.
         self._stand_ins = {
-            spec.param_index: mx.nd.ones((1,) * len(spec.shape), dtype=spec.dtype)
+            spec.param_index: mx.nd.ones((1,) * len(spec.shape), mx.cpu(), spec.dtype)
             for spec in elsewhere
         }
         self._updater = mx.optimizer.get_updater(optimizer)
@@ -56,13 +56,12 @@ class PlainOptimizer(FlatOptimizer):
 
     def queue_update(self, weights: Weights, param_indices: Collection[int], scale: float) -> None:
         held = weights.arrays(self._own.intersection(param_indices))
-        pairs = {
-            i: (one.zeros_like(), one) for i, one in self._stand_ins.items() if i in param_indices
-        }
+        ctx = held[min(held)].context if held else mx.cpu()
+        ones = {i: a.as_in_context(ctx) for i, a in self._stand_ins.items() if i in param_indices}
+        pairs = {i: (one.zeros_like(), one) for i, one in ones.items()}
         pairs |= {i: (self._gradient_of(i, weight.context), weight) for i, weight in held.items()}
         if not (indices := sorted(pairs)):
             return
-        ctx = pairs[min(held, default=indices[0])][1].context
         self._move_to(ctx)
         self.optimizer.rescale_grad = scale
         seed = self.noise_seed

@@ -30,6 +30,11 @@ def only_queues_operators(optimizer: Optimizer) -> bool:
     return is_built_in(optimizer) and type(optimizer).__name__ not in ("LARS", "LBSGD", "SGLD")
 
 
+def updates_rows_apart(optimizer: Optimizer) -> bool:
+    """Whether it has an update for sparse gradients, which a table's shards can run alone."""
+    return is_built_in(optimizer) and type(optimizer).__name__ in ("SGD", "Adam", "AdaGrad", "Ftrl")
+
+
 def relates_tensors(optimizer: Optimizer) -> bool:
     """Whether one tensor's update may depend on another's, so that they need to be in one place."""
     return not is_built_in(optimizer) or type(optimizer).__name__ == "LBSGD"

@@ -1,6 +1,6 @@
 """The one shape in which an optimizer's state moves between workers, servers and Redis."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 import mxnet as mx
@@ -66,6 +66,13 @@ def configure(optimizer: Optimizer, changes: Mapping[str, Any]) -> None:
     if "counts" in scalars:
         set_update_counts(optimizer, dict(scalars.pop("counts")))
     vars(optimizer).update(scalars)
+
+
+def map_arrays(function: Callable[..., NDArray], *states: Any) -> Any:
+    """Over the arrays that lie at the same place in states of one form."""
+    if isinstance(states[0], tuple):
+        return tuple(map_arrays(function, *items) for items in zip(*states, strict=True))
+    return function(*states) if isinstance(states[0], NDArray) else states[0]
 
 
 def copy_state(state: Any, ctx: mx.Context) -> Any:

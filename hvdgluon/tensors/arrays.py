@@ -14,6 +14,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray, waitall
 
 from hvdgluon.tensors import kernel
+from hvdgluon.tensors.tables import Table
 
 CPU = (ctypes.c_int * 2)(1, 0)  # a Context: device type and number
 
@@ -53,6 +54,7 @@ class NetWeights:
     def __init__(self, parameters: Sequence[Parameter], param_indices: Sequence[int]) -> None:
         self.param_indices = param_indices
         self._arrays = {index: list(parameters[index]._data) for index in param_indices}
+        self._tables = {i: t for i in param_indices if (t := Table.of(parameters[i]))}
         self._owners = [n for n, arrays in self._arrays.items() for _ in arrays]
         self._all = handles_of([array for arrays in self._arrays.values() for array in arrays])
         self._firsts = handles_of([self._arrays.get(n, [None])[0] for n in range(len(parameters))])
@@ -92,14 +94,20 @@ class NetWeights:
 
     def arrays(self, param_indices: Collection[int]) -> dict[int, NDArray]:
         """On the first context, for the `mx.nd` operators even if the net uses `mx.np`."""
-        return {index: classic(self._arrays[index][0]) for index in param_indices}
+        tables = self._tables
+        return {
+            index: tables[index].bring_here()
+            if index in tables
+            else classic(self._arrays[index][0])
+            for index in param_indices
+        }
 
     def on_all_contexts(self, param_indices: Collection[int]) -> list[NDArray]:
         return [array for index in param_indices for array in self._arrays[index]]
 
     def write_back(self, arrays: Mapping[int, NDArray]) -> None:
         for index, first in arrays.items():
-            for other in self._arrays[index][1:]:
+            for other in () if index in self._tables else self._arrays[index][1:]:
                 first.copyto(classic(other))
 
 

@@ -79,7 +79,14 @@ def gradient_arrays(parameter: Parameter) -> list[NDArray] | None:
 
 
 def read_weight(parameter: Parameter) -> np.ndarray:
-    return read(parameter.list_data()[0])
+    return read(whole_weight(parameter))
+
+
+def whole_weight(parameter: Parameter) -> NDArray:
+    """On the first context. A row_sparse one may have to come from the servers."""
+    if parameter._stype == "default":
+        return parameter.list_data()[0]
+    return parameter._data[0] if parameter._trainer is None else parameter._reduce()
 
 
 def set_weight(parameter: Parameter, values: np.ndarray) -> None:
@@ -87,11 +94,6 @@ def set_weight(parameter: Parameter, values: np.ndarray) -> None:
     with mx.autograd.pause():
         parameter.set_data(create(values, ctx=mx.cpu(), dtype=values.dtype))
     finish_init_if_possible(parameter)
-
-
-def forget_trainer(parameter: Parameter) -> None:
-    """Gluon's link serves only its own kvstore. It would put the trainer into a copy of the net."""
-    parameter._trainer = None
 
 
 def initializations(parameters: Sequence[Parameter]) -> list[object]:

@@ -17,7 +17,7 @@ from hvdgluon.comm.stopping import listen_for_sigterm
 from hvdgluon.data.activity import data_seconds, note_training_step
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.tensors import optimizers
-from hvdgluon.tensors.parameters import forget_trainer
+from hvdgluon.tensors.tables import detach_table, replace_trainer
 from hvdgluon.trainers import states_file
 from hvdgluon.trainers.noise import NoiseSeeds
 from hvdgluon.trainers.optimizer_state import OptimizerState
@@ -109,9 +109,11 @@ class BaseTrainer(gluon.Trainer, ABC):
         pairs = in_common_order(group, pairs, self._call)
         parameters, order = index_parameters(params, pairs)
         self._equalize(group, [parameter for _, parameter in pairs], 0, self._call)
+        for parameter in parameters:
+            detach_table(parameter)
         super().__init__(parameters, optimizer, optimizer_params, kvstore=None)
         for parameter in parameters:
-            forget_trainer(parameter)
+            replace_trainer(parameter)
         check_ranks_agree(group, self._call, common_options, self.optimizer, parameters)
         proxy, trainer_id = weakref.proxy(self), group.next_trainer_id()
         self._stats, self._data_seconds_before = stats, data_seconds()

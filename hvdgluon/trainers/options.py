@@ -19,10 +19,11 @@ def check_parameters(parameters: Sequence[Parameter]) -> None:
     if not parameters:
         raise UsageError("The trainer got no parameters. Pass net.collect_params().")
     for parameter in parameters:
-        if storage_types(parameter) not in (("default", "default"), ("default", "row_sparse")):
+        weight, gradient = storage_types(parameter)
+        if weight not in ("default", gradient) or gradient not in ("default", "row_sparse"):
             raise UsageError(
-                f"{parameter.name} is stored sparsely, but every rank needs whole weights. "
-                "Use a dense weight with sparse gradients: nn.Embedding(..., sparse_grad=True)."
+                f"{parameter.name} has a {weight} weight and a {gradient} gradient. Use "
+                "grad_stype='row_sparse', with stype='default' or 'row_sparse'."
             )
 
 

@@ -296,24 +296,6 @@ def amp_loss_scaler(world):
     return [*weights(net), np.log2(scales)]
 
 
-def sparse(world, optimizer, accumulate=1):
-    net = nn.HybridSequential()
-    net.add(nn.Embedding(40, 4, sparse_grad=True), nn.Dense(CLASSES, in_units=8))
-    world.initialize(net)
-    random = np.random.RandomState(2)
-    data = [(random.randint(30, size=(8, 2)).astype("float32"), y) for _, y in batches([8] * 6)]
-    if world.is_reference:  # Gluon cannot add sparse gradients up, so it takes whole windows
-        windows = [data[start : start + accumulate] for start in range(0, 6, accumulate)]
-        data = [[np.concatenate(parts) for parts in zip(*w, strict=True)] for w in windows]
-        accumulate = 1
-    return world.train(net, world.trainer(net, optimizer, accumulate=accumulate), data)
-
-
-PARITY.add(lambda world: sparse(world, SGD), name="sparse_embedding_sgd")
-PARITY.add(lambda world: sparse(world, ADAM), name="sparse_embedding_adam")
-PARITY.add(lambda world: sparse(world, SGD, accumulate=2), name="sparse_embedding_accumulated")
-
-
 @CHECKS.add
 def deferred_shapes_give_the_right_first_step(world):
     mx.random.seed(world.rank)

@@ -17,8 +17,10 @@ from conformance import (  # noqa: F401 (importing registers the cases)
     loops,
     models,
     optimizers,
+    overlap,
     programs,
     sequences,
+    sparse,
     states,
 )
 from conformance.world import CHECKS, PARITY, World, mlp
@@ -91,6 +93,7 @@ AT_EVERY_SIZE = {
     *("join", "join_follows_active_ranks", "sparse_embedding_adam", "job_calls"),
     *("fp16_keeps_large_and_tiny_gradients", "powersgd_trains_past_a_nan"),
     *("checkpoint", "random_programs"),
+    *("sparse_weight_adam", "sparse_weight_checkpoint", "queued_skip_and_edits_adam"),
     "deferred_shapes_give_the_right_first_step",
 }
 

@@ -53,6 +53,8 @@ class Backend(ABC):
     """Whether its servers apply each push as it comes."""
     sums_among_some = False
     """Whether `open_among` works in this job."""
+    own_servers: Client | None = None
+    """The way to synchronous servers that can run our services, if the job has such."""
     sums_on_gpus = False
     """Whether `open_on_device` takes arrays on a GPU."""
 

@@ -69,6 +69,8 @@ class KVStoreBackend(Backend):
         self.stall_log = ServerStallLog(self._client) if self._client.has_own_servers else None
         self.asynchronous = self._client.asynchronous
         self.sums_among_some = not self.asynchronous
+        if self._client.has_own_servers and not self.asynchronous:
+            self.own_servers = self._client
 
     def open(self, values: np.ndarray) -> Channel:
         return self._open(values, self._client.spread(len(values)))

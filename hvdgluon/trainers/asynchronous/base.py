@@ -18,7 +18,7 @@ from hvdgluon.optim.flat import stays_finite
 from hvdgluon.optim.state import StateDict, state_of
 from hvdgluon.tensors import optimizers
 from hvdgluon.tensors.layout import Layout
-from hvdgluon.tensors.parameters import is_initialized, read_weight
+from hvdgluon.tensors.parameters import is_initialized, read_weight, storage_types
 from hvdgluon.trainers.asynchronous.model_store import AsyncStats, ModelStore
 from hvdgluon.trainers.asynchronous.replica import Replica
 from hvdgluon.trainers.asynchronous.state import SharedModelState
@@ -91,6 +91,12 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
         trained = [parameter for parameter in parameters if parameter.grad_req != "null"]
         if not trained:
             raise UsageError("All parameters are frozen. Thaw some before you build the trainer.")
+        for parameter in parameters:
+            if storage_types(parameter)[0] != "default":
+                raise UsageError(
+                    f"{parameter.name} is stored sparsely, but {self._call} needs whole weights. "
+                    "Use nn.Embedding(..., sparse_grad=True), or Trainer."
+                )
         for parameter in trained:
             if np.dtype(parameter.dtype) != np.float32:
                 raise UsageError(

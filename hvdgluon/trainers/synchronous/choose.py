@@ -12,11 +12,12 @@ from hvdgluon.optim.device import DeviceOptimizer
 from hvdgluon.optim.flat import FlatOptimizer
 from hvdgluon.optim.fused import FusedOptimizer, is_fusable
 from hvdgluon.optim.plain import PlainOptimizer
+from hvdgluon.optim.settings import updates_rows_apart
 from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.holds import alias
 from hvdgluon.tensors.layout import Layout, TensorSpec, allocate
-from hvdgluon.tensors.parameters import is_on_gpu
+from hvdgluon.tensors.parameters import is_on_gpu, storage_types
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous.compression import open_transfer
 from hvdgluon.trainers.synchronous.on_servers.streaming import StreamingStrategy
@@ -25,6 +26,7 @@ from hvdgluon.trainers.synchronous.on_workers import WorkerStrategy
 from hvdgluon.trainers.synchronous.options import Options
 from hvdgluon.trainers.synchronous.overlap.schedule import message_size
 from hvdgluon.trainers.synchronous.reducers import Alone, EngineReducer, HostReducer, Reducer
+from hvdgluon.trainers.synchronous.sparse.on_servers import TableStrategy
 from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
 from hvdgluon.trainers.synchronous.transfers import Peers, Uncompressed
 
@@ -109,14 +111,28 @@ def _device(context: TrainerContext, layout: Layout) -> mx.Context:
 
 
 def _with_operators(context: TrainerContext, options: Options, reducer: Reducer) -> WorkerStrategy:
-    buffer = reducer.buffer
+    buffer, client = reducer.buffer, context.group.backend.own_servers
+    tables = [
+        spec for spec in buffer.layout.sparse.values() if client and _suits_servers(context, spec)
+    ]
     optimizer = (
-        DeviceOptimizer(context.optimizer, buffer)
+        DeviceOptimizer(context.optimizer, buffer, tables)
         if isinstance(buffer, DeviceBuffer)
-        else PlainOptimizer(context.optimizer, buffer.layout, buffer.flat)
+        else PlainOptimizer(context.optimizer, buffer.layout, buffer.flat, tables)
     )
     optimizer.sparse = buffer.rows.arrays
-    return WorkerStrategy(context, reducer, optimizer, options.clip_norm)
+    common = (context, reducer, optimizer, options.clip_norm)
+    if client and tables:
+        return TableStrategy(client, [spec.param_index for spec in tables], *common)
+    return WorkerStrategy(*common)
+
+
+def _suits_servers(context: TrainerContext, spec: TensorSpec) -> bool:
+    return (
+        storage_types(context.parameters[spec.param_index])[0] == "row_sparse"
+        and spec.dtype == "float32"
+        and updates_rows_apart(context.optimizer)
+    )
 
 
 def _shares_memory(context: TrainerContext, options: Options) -> bool:

@@ -89,4 +89,4 @@ def catch_up(
 
 
 def _dtype(parameter: Parameter) -> str | None:
-    return np.dtype(parameter.list_data()[0].dtype).name if is_initialized(parameter) else None
+    return np.dtype(parameter.dtype).name if is_initialized(parameter) else None

@@ -12,7 +12,7 @@ from hvdgluon.comm.headers import by_rank
 from hvdgluon.errors import JobError
 from hvdgluon.optim import attributes
 from hvdgluon.optim.settings import may_draw_random_numbers
-from hvdgluon.optim.state import StateDict, States, state_of
+from hvdgluon.optim.state import StateDict, States, map_arrays, state_of
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.layout import spec_of
 from hvdgluon.tensors.randomness import draw_seed
@@ -113,6 +113,10 @@ class LayoutManager:
 
     def import_states(self, states: States) -> None:
         assert self.strategy is not None
+        parameters = self._context.parameters
+        for index in [i for i in states if internals.storage_types(parameters[i])[0] != "default"]:
+            # A stock trainer's file has these sparse, and our copy of the weight is dense.
+            states = states | {index: map_arrays(lambda a: a.tostype("default"), states[index])}
         placed = self.strategy.buffer.layout.spec_by_index
         self._states_without_segment = {i: s for i, s in states.items() if i not in placed}
         self.strategy.import_states({i: s for i, s in states.items() if i in placed})

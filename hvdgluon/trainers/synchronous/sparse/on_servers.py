@@ -1,0 +1,227 @@
+"""`row_sparse` weights on the servers, beside dense ones that the workers update."""
+
+import copy
+import time
+from collections.abc import Collection, Iterable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import mxnet as mx
+import numpy as np
+from mxnet.optimizer import Optimizer
+
+from hvdgluon.comm import background
+from hvdgluon.comm.headers import Flag
+from hvdgluon.comm.watchdog import Watchdog
+from hvdgluon.optim import settings
+from hvdgluon.optim.flat import stays_finite
+from hvdgluon.optim.model import detached
+from hvdgluon.optim.state import StateDict, States, configure, map_arrays
+from hvdgluon.tensors.optimizers import update_counts
+from hvdgluon.tensors.rows import Rows, read_rows
+from hvdgluon.tensors.tables import Table
+from hvdgluon.trainers import servers
+from hvdgluon.trainers.stats import Stats
+from hvdgluon.trainers.synchronous.on_workers import WorkerStrategy
+from hvdgluon.trainers.synchronous.strategy import Update
+from kvstore import trace
+from kvstore.client import Client
+from kvstore.native import as_ndarray
+from kvstore.table import ShardedTable
+
+_NO_ROWS = Rows(np.zeros(0, np.int64), np.zeros(0, np.float32))
+
+
+class Shard(NamedTuple):
+    param_index: int
+    server: int
+    rows: slice
+
+
+class _Remote:
+    """The parameter keeps it, so that the weight outlives its trainer."""
+
+    def __init__(self, table: ShardedTable, watchdog: Watchdog, stats: Stats) -> None:
+        self.table, self._watchdog, self._stats = table, watchdog, stats
+
+    def pull(self, ids: np.ndarray) -> np.ndarray:
+        background.finish()
+        with self._watchdog.during("row_sparse_data"), trace.span("exchange", "pull rows"):
+            values = self.table.pull(ids)
+        self._stats.count_bytes(sent=ids.nbytes, received=values.nbytes)
+        return values
+
+    def push(self, rows: Rows) -> None:
+        self.table.push(*rows)
+        self._stats.count_bytes(sent=rows.ids.nbytes + rows.values.nbytes)
+
+
+class TableStrategy(WorkerStrategy):
+    """Each worker pushes its own rows. To clip, the workers need the sum, and one pushes that."""
+
+    def __init__(self, client: Client, table_indices: Collection[int], *common: Any) -> None:
+        super().__init__(*common)
+        context, specs = self._context, self.buffer.layout.sparse
+        self.name += "+tables"
+        self._client = client
+        self._tables: dict[int, Table] = {i: Table.of(context.parameters[i]) for i in table_indices}
+        self._remotes = {
+            i: _Remote(ShardedTable(client, specs[i].shape), context.group.watchdog, context.stats)
+            for i in table_indices
+        }
+        self._shards = {
+            key: Shard(index, server, slice(start, stop))
+            for index, remote in self._remotes.items()
+            for key, (server, start, stop) in zip(
+                remote.table.keys, remote.table.shards, strict=True
+            )
+        }
+        # An earlier strategy's service may still hold a weight that is being asked for.
+        self._service_id = context.group.next_service_id()
+        self._own: dict[int, Rows] = {}
+        self._told: dict[str, Any] = {}
+
+    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
+        flags, rows, self._own = Flag.NONE, self.buffer.rows, {}
+        if not all(self._tables[i].is_served_by(r.pull) for i, r in self._remotes.items()):
+            flags |= Flag.EDITED_WEIGHTS
+        for index in self._tables.keys() & param_indices if self._clip_norm is None else ():
+            self._own[index] = read_rows(rows.arrays[index])
+            rows.zero(index)
+            if not stays_finite(self._own[index].values, self._context.group.size):
+                flags |= Flag.NOT_FINITE
+        return flags | super().begin(param_indices, may_send)
+
+    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
+        assert self._rows is not None
+        for index, rows in self._own.items():
+            self.buffer.rows.put(index, rows)
+        row_counts = self._context.group.allgather(
+            self._rows.begin(param_indices), "allreduce_grads"
+        )
+        super().reduce(param_indices, row_counts)
+
+    def apply(self, update: Update) -> bool:
+        if update.flags & Flag.NOT_FINITE:
+            if update.flags & Flag.SENT:
+                self.discard()
+            return False
+        counts = update_counts(self._context.optimizer)
+        counts_before = {index: counts[index] for index in self._tables if index in counts}
+        if not super().apply(update):
+            return False
+        started, leads = time.perf_counter(), self._context.group.rank == update.leader
+        if update.flags & Flag.EDITED_WEIGHTS:
+            self._load_weights(leads)
+        self._configure(counts_before, leads)
+        is_summed = update.already_summed or self._clip_norm is not None
+        for index in sorted(self._tables.keys() & update.param_indices):
+            rows = self._own.get(index) or read_rows(self.buffer.rows.arrays[index])
+            self._remotes[index].push(rows if leads or not is_summed else _NO_ROWS)
+        self._context.stats.communicate_seconds += time.perf_counter() - started
+        return True
+
+    def state_dict(self) -> StateDict:
+        state = super().state_dict()
+        self._wait()
+        by_key = {k: s for part in self._client.ask(self._service_id, "export") for k, s in part}
+        for index, remote in self._remotes.items():
+            if remote.table.keys[0] in by_key:
+                parts = [by_key[key] for key in remote.table.keys]
+                state["states"][index] = map_arrays(partial(mx.nd.concat, dim=0), *parts)
+        return state
+
+    def import_states(self, states: States) -> None:
+        context = self._context
+        super().import_states({i: s for i, s in states.items() if i not in self._tables})
+        own = {index: state for index, state in states.items() if index in self._tables}
+
+        def build() -> Any:
+            optimizer = copy.copy(context.optimizer)
+            optimizer.lr_scheduler = None
+            return partial(TableService, optimizer, context.names, self._shards, own)
+
+        self._wait()
+        servers.install(context.group, self._client, self._service_id, build)
+        self._told = {}
+
+    def _load_weights(self, leads: bool) -> None:
+        for index, remote in self._remotes.items():
+            rows = _NO_ROWS
+            if leads:
+                values = self._tables[index].whole().asnumpy()
+                rows = Rows(np.arange(len(values)), values)
+                self._tell("expect_weights", remote.table.keys)
+            remote.table.push(*rows)
+            self._tables[index].move_to_servers(remote.pull)
+
+    def _configure(self, counts_before: dict[int, int], leads: bool) -> None:
+        """With a constant rate and batch, a step has nothing to tell."""
+        optimizer = self._context.optimizer
+        current = settings.hyperparameters(optimizer) | {
+            "lr": float(optimizer.learning_rate),
+            "rescale_grad": optimizer.rescale_grad,
+            "multipliers": settings.plain_multipliers(optimizer, len(self._context.parameters)),
+            "counts": counts_before,
+        }
+        changes = {name: v for name, v in current.items() if (name, v) not in self._told.items()}
+        if changes and leads:
+            self._tell("configure", changes)
+        counts = update_counts(optimizer)
+        self._told = current | {"counts": {i: counts[i] for i in self._tables if i in counts}}
+
+    def _tell(self, method: str, *arguments: Any) -> None:
+        """The last round is over by then, and the next needs this rank's push."""
+        self._wait()
+        self._client.tell(self._service_id, method, *arguments)
+
+    def _wait(self) -> None:
+        for remote in self._remotes.values():
+            remote.table.wait()
+
+
+class TableService:
+    """Runs on a server. Each shard has an optimizer of its own, which counts its rounds."""
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        names: Sequence[str],
+        shards: dict[int, Shard],
+        states: States,
+        server: int,
+    ) -> None:
+        self._shards = {key: shard for key, shard in shards.items() if shard.server == server}
+        self._updaters = {}
+        self._loading: set[int] = set()
+        for key, (index, _, rows) in self._shards.items():
+            updater = mx.optimizer.get_updater(detached(copy.deepcopy(optimizer), names))
+            if index in states:
+                updater.states[index] = map_arrays(
+                    lambda a, rows=rows: a[rows].copy(), states[index]
+                )
+                updater.states_synced[index] = True
+            self._updaters[key] = updater
+
+    def served_keys(self) -> Iterable[int]:
+        return self._shards
+
+    def configure(self, changes: dict[str, Any]) -> None:
+        for updater in self._updaters.values():
+            configure(updater.optimizer, changes)
+
+    def expect_weights(self, keys: list[int]) -> None:
+        self._loading.update(keys)
+
+    def export(self) -> list[tuple[int, Any]]:
+        return [
+            (key, s) for key, updater in self._updaters.items() for s in updater.states.values()
+        ]
+
+    def receive(self, key: int, pushed: Any, stored: np.ndarray) -> None:
+        weight = as_ndarray(stored.reshape(pushed.shape))
+        if key in self._loading:
+            self._loading.remove(key)
+            pushed.data.copyto(weight)
+        else:
+            self._updaters[key](self._shards[key].param_index, pushed, weight)
