@@ -1,13 +1,15 @@
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import mxnet as mx
 import numpy as np
 import pytest
 from mxnet import autograd, gluon
 
+from hvdgluon.data.datasets import load_data
 from hvdgluon.errors import UsageError
-from hvdgluon.models import build_model, rank_dependent_layers
+from hvdgluon.models import build_model, paced, rank_dependent_layers, usual_shape
 
 USER_MODELS = """
 from mxnet import init
@@ -57,6 +59,7 @@ def test_the_seed_alone_decides_the_weights():
     ("name", "shape"),
     [
         *(("cnn", shape) for shape in [(1, 8, 8), (784,), (3, 70, 45)]),
+        *(("lstm", shape) for shape in [(64,), (3, 4, 5), (6, 20)]),
         *(("cifar_resnet20_v1", shape) for shape in [(1, 8, 8), (1, 28, 28), (3, 32, 32)]),
     ],
 )
@@ -72,7 +75,68 @@ def test_image_models_learn_a_batch(name, shape):
         trainer.step(8)
         losses.append(loss.mean().asscalar())
     assert losses[-1] < 0.9 * losses[0]
-    assert rank_dependent_layers(net) == ([] if name == "cnn" else ["batch norm"])
+    assert rank_dependent_layers(net) == (["batch norm"] if "resnet" in name else [])
+
+
+@pytest.mark.parametrize(
+    ("name", "depth", "dominant"),
+    [
+        ("paced", 8, None),
+        ("paced-4", 4, None),
+        ("paced-32", 32, None),
+        ("paced-first", 8, 0),
+        ("paced-4-last", 4, -1),
+    ],
+)
+def test_paced_models_sleep_as_long_and_weigh_as_much(monkeypatch, name, depth, dominant):
+    slept = []
+    monkeypatch.setattr(paced, "time", SimpleNamespace(sleep=slept.append))
+    net = build_model(name, usual_shape(name), 10)
+    slept.clear()
+    with autograd.record():
+        scores = net(mx.nd.ones((2, *usual_shape(name))))
+    scores.backward()
+    mx.nd.waitall()
+    assert slept == pytest.approx([0.2 / depth] * depth + [0.4 / depth] * depth)
+    sizes = [array.size for array in weights(net) if array.ndim == 2]
+    assert (len(sizes), sum(sizes)) == (depth, pytest.approx(8 * 256 * 256, rel=0.01))
+    if dominant is None:
+        assert len(set(sizes)) == 1
+    else:
+        assert sizes[dominant] / sum(sizes) == pytest.approx(0.75, abs=0.01)
+    assert all(param.grad().norm() > 0 for param in net.collect_params().values())
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "storage"),
+    [
+        ("recommender", 100_000, ("default", "row_sparse")),
+        ("recommender-1K-dense", 1000, ("default", "default")),
+        ("recommender-50-row-sparse", 50, ("row_sparse", "row_sparse")),
+    ],
+)
+def test_the_recommender_has_a_table_for_each_id(name, rows, storage):
+    tables = [table.weight for table in build_model(name, (3,), 2).tables]
+    assert [(t.shape, (t._stype, t._grad_stype)) for t in tables] == [((rows, 16), storage)] * 3
+
+
+def test_the_recommender_learns_the_ratings():
+    data = load_data("ratings")
+    x, y, test_x, test_y = (
+        mx.nd.array(np.stack(part))
+        for split in (data.train, data.test)
+        for part in zip(*(split[index] for index in range(len(split))), strict=True)
+    )
+    net = build_model("recommender", data.shape, data.classes)
+    trainer = gluon.Trainer(net.collect_params(), "sgd", {"learning_rate": 0.3})
+    for start in range(0, len(x), 64):
+        with autograd.record():
+            scores = net(x[start : start + 64])
+            loss = gluon.loss.SoftmaxCrossEntropyLoss()(scores, y[start : start + 64])
+        loss.backward()
+        trainer.step(64)
+    assert 0.4 < test_y.mean() < 0.6
+    assert (net(test_x).argmax(1) == test_y).mean() > 0.7
 
 
 @pytest.mark.parametrize("name", ["squeezenet1.1", "resnet18_v1b_0.89"])
@@ -88,6 +152,11 @@ def test_a_model_with_fixed_inputs_or_outputs_is_fitted_to_the_data(name):
         ("yolo3_darknet53_voc", (1, 8, 8), "not an image classifier"),
         ("resnet50_v1b_kinetics400", (1, 8, 8), "not an image classifier"),
         ("cnn", (13,), "needs images"),
+        ("paced-1", (4,), "a depth from 2"),
+        ("paced-middle", (4,), "paced-last"),
+        ("recommender-17M", (1,), "up to 16M"),
+        ("recommender-sparse", (1,), "row-sparse or dense"),
+        ("recommender", (1, 8, 8), "Use --data ratings"),
     ],
 )
 def test_a_bad_name_gets_advice(name, shape, message):

@@ -1,7 +1,6 @@
 """What `--model` means: a built-in network, a GluonCV classifier, or `module:function`."""
 
 import difflib
-import math
 import re
 import warnings
 from collections.abc import Callable, Iterator
@@ -13,9 +12,10 @@ from mxnet.gluon import Block, Parameter, nn
 
 from hvdgluon.data.datasets.user_code import call_user_function, names_a_function
 from hvdgluon.errors import UsageError
+from hvdgluon.models.networks import FLAT_SHAPE, NETWORKS, AsImage, Network, Shape, image_shape
+from hvdgluon.models.paced import Paced
+from hvdgluon.models.recommender import Recommender
 from hvdgluon.zoo import load_zoo
-
-Shape = tuple[int, ...]
 
 USUAL_CLASSES = 10
 """Where there is no data to tell them."""
@@ -28,6 +28,11 @@ _CLASSIFIER = re.compile(
 )
 _PRUNED = re.compile(r"resnet\d+_v1[bd]_0\.")  # these can only be built with 1000 outputs
 _IMAGENET_SIDES = (224, 299, 331)
+_FAMILIES: dict[str, Callable[[str], Paced | Recommender]] = {
+    "paced": Paced.parse,
+    "recommender": Recommender.parse,
+}
+_BUILT_IN = (*NETWORKS, *_FAMILIES)
 
 
 def build_model(
@@ -38,8 +43,15 @@ def build_model(
     mx.random.seed(seed)
     np.random.seed(seed)  # some of MXNet's initializers draw from NumPy
     candidates: Iterator[Block]
-    if name in _BUILT_IN:
-        candidates = iter([_BUILT_IN[name](shape, classes)])
+    model = built_in(name)
+    if isinstance(model, Recommender):
+        # No trial pass: it has no deferred shapes, and a row_sparse weight needs a trainer first.
+        net = model.build(shape, classes)
+        net.initialize(mx.init.Xavier(), ctx=ctx)
+        net.hybridize()
+        return net
+    if model:
+        candidates = iter([model.build(shape, classes)])
     elif names_a_function(name):
         candidates = iter([user_model(name, shape, classes)])
     else:
@@ -105,43 +117,14 @@ def _initialize(net: Block, shape: Shape, ctx: mx.Context) -> Any:
     return scores
 
 
-def _dense(widths: list[int], activation: str) -> Callable[[Shape, int], Block]:
-    def build(shape: Shape, classes: int) -> Block:
-        net = nn.HybridSequential()
-        with net.name_scope():
-            net.add(*(nn.Dense(width, activation=activation) for width in widths))
-            net.add(nn.Dense(classes))
-        return net
-
-    return build
-
-
-def _cnn(shape: Shape, classes: int) -> Block:
-    """No batch norm and no dropout, so that the result is the same on any number of ranks."""
-    image = _image_shape("cnn", shape)
-    stages = max(2, math.ceil(math.log2(max(image[1:]) / 8)))  # until at most 8 x 8 is left
-    net = nn.HybridSequential()
-    with net.name_scope():
-        net.add(_AsImage(image))
-        for channels in [32] + [64] * (stages - 1):
-            net.add(nn.Conv2D(channels, 3, padding=1))
-            # Pooling before the ReLU gives the same values for a quarter of the work.
-            net.add(nn.MaxPool2D(2, ceil_mode=True), nn.Activation("relu"))
-        net.add(nn.Dense(128, activation="relu"), nn.Dense(classes))
-    return net
-
-
-_BUILT_IN: dict[str, Callable[[Shape, int], Block]] = {
-    "mlp": _dense([256, 128, 100], "relu"),
-    "cnn": _cnn,
-    "deep": _dense([64] * 50, "tanh"),
-    "wide": _dense([2048] * 3, "relu"),
-    "huge": _dense([6880] * 3, "relu"),  # ten times the weights of wide
-}
+def built_in(name: str) -> Network | Paced | Recommender | None:
+    """Raises for a variant that its family does not have, such as paced-0."""
+    parse = None if names_a_function(name) else _FAMILIES.get(name.partition("-")[0])
+    return parse(name) if parse else NETWORKS.get(name)
 
 
 def is_built_in(name: str) -> bool:
-    return name in _BUILT_IN
+    return built_in(name) is not None
 
 
 def is_zoo_classifier(name: str) -> bool:
@@ -150,7 +133,9 @@ def is_zoo_classifier(name: str) -> bool:
 
 def usual_shape(name: str) -> Shape:
     """A sample's shape, where there is no data to tell it."""
-    return (784,) if is_built_in(name) or names_a_function(name) else (3, 32, 32)
+    if model := built_in(name):
+        return model.usual_shape
+    return FLAT_SHAPE if names_a_function(name) else (3, 32, 32)
 
 
 def user_model(target: str, shape: Shape, classes: int) -> Block:
@@ -163,11 +148,11 @@ def user_model(target: str, shape: Shape, classes: int) -> Block:
 def _zoo_candidates(name: str, shape: Shape, classes: int) -> Iterator[Block]:
     """The zoo model on the images as they are, then on the sizes that ImageNet models expect."""
     build = _zoo_builder(name)
-    image = _image_shape(name, shape)
+    image = image_shape(name, shape)
     pruned = _PRUNED.match(name.lower())
     for side in (None, *_IMAGENET_SIDES):
         net = nn.HybridSequential()
-        net.add(_AsImage(image, colour=True, side=side), build(1000 if pruned else classes))
+        net.add(AsImage(image, colour=True, side=side), build(1000 if pruned else classes))
         if pruned:
             net.add(nn.Dense(classes))
         yield net
@@ -193,31 +178,3 @@ def _zoo_builder(name: str) -> Callable[[int], Block]:
         f"Unknown model {name!r}.{hint} Use {', '.join(_BUILT_IN)}, "
         "a GluonCV classifier's name, or module:function."
     )
-
-
-def _image_shape(name: str, shape: Shape) -> Shape:
-    if len(shape) == 3:
-        return shape
-    side = math.isqrt(shape[0])
-    if len(shape) == 1 and side * side == shape[0]:
-        return (1, side, side)
-    raise UsageError(
-        f"Model {name} needs images, but the samples have shape {shape}. "
-        "Save them as (samples, height, width, channels), or use mlp."
-    )
-
-
-class _AsImage(nn.HybridBlock):
-    """Folds flat samples into images; on request, repeats grey as colour and resizes."""
-
-    def __init__(self, image: Shape, *, colour: bool = False, side: int | None = None) -> None:
-        super().__init__()
-        self.image = image
-        self.repeats_grey = colour and image[0] == 1
-        self.side = side
-
-    def hybrid_forward(self, F: Any, x: Any) -> Any:
-        x = F.reshape(x, (-1, *self.image))
-        if self.side:
-            x = F.contrib.BilinearResize2D(x, height=self.side, width=self.side)
-        return F.tile(x, (1, 3, 1, 1)) if self.repeats_grey else x
