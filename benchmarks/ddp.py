@@ -94,10 +94,13 @@ def prepare(order: dict[str, Any], tuned: bool) -> Callable[[], None]:
     return step
 
 
-def time_steps(step: Callable[[], None], steps: int) -> list[float]:
+def time_steps(step: Callable[[], None], steps: int, load_ms: float) -> list[float]:
+    """On a CPU every call blocks, so the order's "wait" makes no difference."""
     seconds = []
     for _ in range(steps):
         began = time.perf_counter()
+        if load_ms:
+            time.sleep(load_ms / 1000)
         step()
         seconds.append(time.perf_counter() - began)
     return seconds
@@ -127,7 +130,8 @@ def main() -> None:
             if order["do"] == "train":
                 step = prepare(order, tuned)
             else:
-                answer["seconds"] = time_steps(step, order["steps"])
+                answer["load_ms"] = order["load_ms"]
+                answer["seconds"] = time_steps(step, order["steps"], order["load_ms"])
             connection.sendall(json.dumps(answer).encode() + b"\n")
 
 

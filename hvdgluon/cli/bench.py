@@ -16,7 +16,8 @@ def bench(
     model: Annotated[
         str,
         typer.Option(
-            help="Comma list of mlp, cnn, deep, wide, huge, GluonCV classifiers or module:function."
+            help="Comma list of mlp, cnn, deep, wide, huge, lstm, paced[-DEPTH][-first|-last], "
+            "recommender[-ROWS][-row-sparse|-dense], GluonCV classifiers or module:function."
         ),
     ] = "mlp",
     optimizer: Annotated[
@@ -28,9 +29,18 @@ def bench(
     ] = "1",
     batch_size: Annotated[int, typer.Option(help="Samples a step on each rank.")] = 32,
     shape: Annotated[
-        str | None, typer.Option(help="A sample's shape. Default: 784, or 3,32,32 for GluonCV.")
+        str | None, typer.Option(help="A sample's shape. Default: one that suits the model.")
     ] = None,
     bandwidth: Annotated[str | None, typer.Option(help=BANDWIDTH_HELP)] = None,
+    load_ms: Annotated[
+        float, typer.Option(help="Milliseconds of data loading: a sleep before each batch.")
+    ] = 0,
+    wait: Annotated[
+        str,
+        typer.Option(
+            help="What a step waits for: all of its work, or only the loss.", metavar="all|loss"
+        ),
+    ] = "all",
     contenders: Annotated[
         str | None, typer.Option(help="Comma list. Default: every trainer without compression.")
     ] = None,
@@ -61,7 +71,8 @@ def bench(
     from hvdgluon.tools.measure.bench.sweep import run_sweep
     from hvdgluon.tools.measure.bench.training import choose_baselines, plan_workloads, run_cases
 
-    settings = Settings(workers, rounds, steps, seconds, warm_up, timeout, lab_bandwidth(bandwidth))
+    link = lab_bandwidth(bandwidth)
+    settings = Settings(workers, rounds, steps, seconds, warm_up, timeout, link, load_ms, wait)
     names = split_names("--contenders", contenders)
     server_counts = list(dict.fromkeys(parse_counts("--servers", servers)))
     if memory is None:
@@ -72,10 +83,11 @@ def bench(
         report.check_writable(json)
 
     if sweep:
-        if external or baseline or memory or shape or (model, optimizer) != ("mlp", "sgd"):
+        changed = (model, optimizer, load_ms, wait) != ("mlp", "sgd", 0, "all")
+        if external or baseline or memory or shape or changed:
             raise UsageError(
                 "--sweep trains nothing. Leave out --model, --optimizer, --shape, --external, "
-                "--baseline and --memory."
+                "--load-ms, --wait, --baseline and --memory."
             )
         engines = choose_engines(names, server_counts)
         points = []

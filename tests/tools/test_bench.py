@@ -5,8 +5,11 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 from typer.testing import CliRunner
@@ -18,7 +21,8 @@ from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, LiveJob
 from hvdgluon.tools.measure.bench.memory import measure_memory
 from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 from hvdgluon.tools.measure.bench.training import summarize
-from hvdgluon.tools.measure.bench.turns import Arena, Spread, Timing, Turn
+from hvdgluon.tools.measure.bench.turns import Arena, Spread, Timing, Turn, take_turn
+from hvdgluon.tools.measure.bench.worker import _draw_inputs
 
 SETTINGS = Settings(workers=2, rounds=2, steps=3, seconds=1, warm_up=1, timeout=100)
 MIB = 1 << 20
@@ -83,6 +87,48 @@ def test_trainers_are_timed_on_each_model_and_a_failure_is_a_row(tmp_path):
         assert stock["path"] is None and "shared" in ours["path"]
         assert other["step_ms"] is None and "[bold]broken[/bold]" in other["error"]
     assert "other failed" in printed and "[bold]broken[/bold]" in printed
+
+
+def test_the_stock_trainers_bytes_follow_the_rows_or_the_table(tmp_path):
+    printed, results = bench(
+        tmp_path,
+        *("--model", "recommender-20K", "--contenders", "stock-kvstore,stock-horovod"),
+        *("--wait", "loss", "--load-ms", "2", "--warm-up", "1"),
+    )
+    by_rows, whole = results["cases"][0]["rows"]
+    assert (by_rows["model"], whole["model"]) == (
+        "recommender-20K-row-sparse",
+        "recommender-20K-dense",
+    )
+    for direction in ("bytes_sent", "bytes_received"):
+        assert [32 * 64 < size < 6000 for size in by_rows[direction]] == [True, True]
+        assert whole[direction] == pytest.approx([20_000 * 64] * 2, rel=0.05)
+        assert f"{max(by_rows[direction]):,.0f}" in printed
+    assert whole["step_ms"]["low"] == min(turn["mean_ms"] for turn in whole["rounds"])
+    assert "so it got recommender-20K-dense" in printed
+
+
+def test_a_batch_touches_as_many_rows_as_it_has_samples():
+    order = {"model": "recommender-40", "batch_size": 32, "shape": [2]}
+    ids = _draw_inputs(order, np.random.default_rng(0))
+    assert [len(set(column)) for column in ids.T] == [32, 32]
+    assert ids.max() < 40
+
+
+def test_a_turn_leaves_out_the_lead_in_s_time_but_spreads_its_bytes_over_all_steps():
+    answers = [
+        {"seconds": [9, 1, 1, 4], "rank": 1, "bytes_sent": 80},
+        {"seconds": [9, 1, 1, 1], "rank": 0, "bytes_sent": 40},
+    ]
+    turn, _ = take_turn(SimpleNamespace(ask=lambda _: answers), SETTINGS, 3, lead_in=1)
+    assert turn == Turn(3, median_ms=1000, mean_ms=2000, bytes_sent=[10, 20])
+    assert (Timing([turn]).figures, Timing([turn], overlaps=True).figures) == ([1000], [2000])
+
+
+def test_an_external_contender_that_skips_the_loading_fails(tmp_path):
+    settings = replace(SETTINGS, load_ms=1)
+    with closing(Arena(externals(leaking("a", tmp_path)), settings)) as arena:
+        assert 'repeat "load_ms"' in arena.time({"do": "train"})["a"].error
 
 
 def test_the_sweep_gives_latency_and_bandwidths_on_both_engines(tmp_path):
@@ -176,6 +222,10 @@ def test_lists_of_servers_and_sizes():
         ("--servers 1,0", "whole numbers from 1"),
         ("--rounds 0", "Without --memory"),
         ("--seconds nan", "positive number"),
+        ("--load-ms -1", "milliseconds from 0"),
+        ("--wait never", "all or loss"),
+        ("--model paced-0", "a depth from 2"),
+        ("--sweep --wait loss", "trains nothing"),
         ("--baseline ddp", "not in this run"),
         ("--external python", "NAME=COMMAND"),
         ("--external floor=python", "Two contenders"),

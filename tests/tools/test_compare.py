@@ -15,7 +15,7 @@ from rich.console import Console
 from hvdgluon.cli.compare import compare as compare_here
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.measure.compare import earlier
-from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload
+from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload, defaults_of
 from hvdgluon.tools.measure.compare.comparison import run_comparison
 from hvdgluon.tools.measure.compare.figures import block_rates, time_spent, without_evaluations
 from hvdgluon.tools.measure.compare.results import read_results, write_results
@@ -67,7 +67,7 @@ def comparison(tmp_path_factory):
 
 def test_the_table_and_the_file_list_every_run(comparison):
     printed, results = comparison
-    assert results["format"] == 1
+    assert (results["format"], results["sparse_bytes"], results["touched_bytes"]) == (1, 0, 0)
     assert [run["name"] for run in results["runs"]] == NAMES
     assert [(r["backend"], r["stock"], r["workers"], r["servers"]) for r in results["runs"]] == [
         ("local", True, 1, 0),
@@ -118,6 +118,28 @@ def test_the_kernel_counts_each_runs_bytes(comparison):
         loads = [2 * size] * runs[name]["servers"]
         assert runs[name]["server_bytes"] == pytest.approx(loads, rel=0.1)
     assert runs["hvdgluon-shared"]["bytes_sent"] < size / 20
+
+
+@pytest.mark.system
+def test_the_stock_trainers_take_the_reference_s_steps_on_the_recommender(tmp_path):
+    training = replace(TRAINING, model="recommender", batch_size=256, **defaults_of("recommender"))
+    runs = [run for run in plan_runs([2], [2]) if run.stock]
+    results = run_comparison(BuiltInWorkload(training, runs), tmp_path)
+    reference, dense, by_rows = results.runs
+    assert reference.accuracy > 0.6
+    assert all(0 < run.max_weight_error < 1e-5 for run in (dense, by_rows))
+    assert (results.sparse_bytes, results.touched_bytes) == (2 * 100_000 * 64, 2 * 64)
+    assert (
+        by_rows.bytes_sent < 256 * results.touched_bytes < results.sparse_bytes < dense.bytes_sent
+    )
+    assert "as recommender-100K-dense" in results.notes[0]
+    assert read_results(tmp_path / "results.json") == results
+
+
+def test_ids_beyond_the_tables_fail_before_any_run(tmp_path):
+    training = replace(TRAINING, model="recommender-1K", data="ratings")
+    with pytest.raises(UsageError, match=r"ids from 0 to 999.*Name larger tables"):
+        run_comparison(BuiltInWorkload(training, []), tmp_path, observer=pytest.fail)
 
 
 @pytest.mark.system
@@ -330,6 +352,13 @@ def test_the_time_of_the_last_rank_to_arrive_is_the_engines_and_not_a_wait():
 
     spent = time_spent([rank(0.010, 0.004), rank(0.006, 0.009)], synchronous=True)
     expected = {"wait": 2, "communicate": 6, "update": 2, "compute": 5, "other": 5}
+    assert spent == pytest.approx(expected)
+
+
+def test_parts_that_overlap_shrink_alike_to_fit_the_step():
+    parts = {"data": [0.3], "wait": [0.0], "communicate": [0.9], "update": [0.0]}
+    spent = time_spent([Laps([0.9], [8], parts, compute_seconds=0.6)], synchronous=True)
+    expected = {"data": 150, "compute": 300, "communicate": 450, "wait": 0, "update": 0, "other": 0}
     assert spent == pytest.approx(expected)
 
 

@@ -1,6 +1,5 @@
 """What one rank records of its timed steps."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,28 +34,30 @@ class Recorder:
 
     def __init__(self) -> None:
         self._laps = Laps()
-        self._spent = [0.0] * len(_PARTS)
         self._rows: list[list[float]] = []
+        self._watched: dict[int, Stats] = {}
+        self._totals = [0.0, 0.0, 0.0]  # of the watched trainers, when the open lap began
+        self._data_seconds = 0.0
         self._counters: Stats | None = None
         self._has_data = False
         self._traffic = read_traffic()
 
-    def step(self, trainer: Any, step: Callable[[], None]) -> None:
-        """Run a trainer's step, and add the trainer's own times to the open lap."""
-        # Not trainer.stats, whose copy would take a noticeable part of a short step.
+    def watch(self, trainer: Any) -> None:
+        """Call it before a trainer's step. The trainer's own times count from the first call.
+
+        They may advance after `step()` has returned, so a lap gets whatever they gain during it.
+        """
+        # Not trainer.stats, which copies them and waits for the step.
         counters: Stats | None = getattr(trainer, "_stats", None)
         if counters is None:
-            step()
             return
-        before = counters.wait_seconds, counters.communicate_seconds, counters.update_seconds
-        step()
-        self._spent[0] += counters.wait_seconds - before[0]
-        self._spent[1] += counters.communicate_seconds - before[1]
-        self._spent[2] += counters.update_seconds - before[2]
         self._counters = counters
+        if id(counters) not in self._watched:
+            self._watched[id(counters)] = counters
+            self._totals = _added(self._totals, _seconds_of(counters))
 
     def add_data(self, seconds: float) -> None:
-        self._spent[3] += seconds
+        self._data_seconds += seconds
         self._has_data = True
 
     def end_lap(self, seconds: float, samples: float, interrupted: bool = False) -> None:
@@ -64,15 +65,18 @@ class Recorder:
             self._laps.interrupted.append(len(self._rows))
         self._laps.seconds.append(seconds)
         self._laps.samples.append(samples)
-        self._rows.append(self._spent)
-        self.drop_lap()
+        self._rows.append([*self._take_gains(), self._data_seconds])
+        self._data_seconds = 0.0
 
     def drop_lap(self) -> None:
-        self._spent = [0.0] * len(_PARTS)
+        self._take_gains()
+        self._data_seconds = 0.0
 
     def prolong_last_lap(self, seconds: float) -> None:
-        if self._laps.seconds:
+        """Charge it a wait for queued work, and what the trainers have counted since it ended."""
+        if self._rows:
             self._laps.seconds[-1] += seconds
+            self._rows[-1] = _added(self._rows[-1], [*self._take_gains(), 0.0])
 
     def laps(self) -> Laps:
         counters = self._counters
@@ -93,3 +97,17 @@ class Recorder:
         for total, old, new in zip(totals, self._traffic, read_traffic(), strict=True):
             for peer, count in new.items():
                 total[peer] = total.get(peer, 0) + count - old[peer]
+
+    def _take_gains(self) -> list[float]:
+        before, self._totals = self._totals, [0.0, 0.0, 0.0]
+        for counters in self._watched.values():
+            self._totals = _added(self._totals, _seconds_of(counters))
+        return [max(0.0, new - old) for new, old in zip(self._totals, before, strict=True)]
+
+
+def _seconds_of(counters: Stats) -> list[float]:
+    return [counters.wait_seconds, counters.communicate_seconds, counters.update_seconds]
+
+
+def _added(first: list[float], second: list[float]) -> list[float]:
+    return [one + other for one, other in zip(first, second, strict=True)]

@@ -12,6 +12,7 @@ import mxnet as mx
 from mxnet import gluon
 
 import hvdgluon as hg
+from hvdgluon.tensors.parameters import storage_types
 from hvdgluon.tools.measure.contenders import COMPRESSIONS, REDIS_URL_VARIABLE, Contender
 
 _ELASTIC_PERIOD = 4
@@ -99,8 +100,15 @@ def _join_stock(
         return JoinedTrainer(hvd.rank(), averaging, lambda _: averaging.step(mean_batch))
     store = mx.kv.create("dist_sync") if contender.backend == "kvstore" else None
     on_servers = contender.mode != "worker-update" if store else None
+    rank = store.rank if store else 0
+    if any(storage_types(param)[0] == "row_sparse" for param in params.values()):
+        # The first forward pass already sends the optimizer to the store, so the scale must be in
+        # it by then. One process needs a store too, to pull rows from.
+        scaled = optimizer_params | {"rescale_grad": 1 / total_batch}
+        pulling = gluon.Trainer(params, optimizer, scaled, store or "local")
+        return JoinedTrainer(rank, pulling, lambda _: pulling.step(1))
     summing = gluon.Trainer(params, optimizer, optimizer_params, store, None, on_servers)
-    return JoinedTrainer(store.rank if store else 0, summing, lambda _: summing.step(total_batch))
+    return JoinedTrainer(rank, summing, lambda _: summing.step(total_batch))
 
 
 def _await_redis_url() -> str:

@@ -43,10 +43,10 @@ def measure_memory(
             for role, sizes in samples.items():
                 sizes.append(_summed_pss(roles.get(role, [])))
 
-        job.ask({"do": "run", "steps": settings.warm_up}, meanwhile=sample)
+        job.ask(settings.run_order(settings.warm_up), meanwhile=sample)
         start = len(samples["worker"])
         sample()
-        job.ask({"do": "run", "steps": steps}, meanwhile=sample)
+        job.ask(settings.run_order(steps), meanwhile=sample)
         sample()
     workers, servers = (Usage(sizes[start], sizes[-1], max(sizes)) for sizes in samples.values())
     return Memory(steps, workers, servers if contender.servers else None)

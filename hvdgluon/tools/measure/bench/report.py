@@ -54,6 +54,8 @@ def print_case(case: Case, settings: Settings) -> None:
     title = (
         f"{case.model}, {case.optimizer}: {settings.workers} workers, batch {case.batch_size} each"
     )
+    title += f", {settings.load_ms:g} ms of loading" * bool(settings.load_ms)
+    title += ", waiting only for the loss" * settings.overlaps
     if settings.rounds:
         baselines = [
             f"{case.fastest_stock or name}" if name == FASTEST_STOCK else name
@@ -61,9 +63,17 @@ def print_case(case: Case, settings: Settings) -> None:
         ]
         _print_table(
             f"{title}. Medians of {settings.rounds} rounds, with their range.",
-            ["contender", "path", "step ms", *(f"speed-up over\n{name}" for name in baselines)],
             [
-                [row.name, row.path or "", *map(_spread, [row.step_ms, *row.speed_up.values()])]
+                *("contender", "path", "step ms"),
+                *(f"speed-up over\n{name}" for name in baselines),
+                *("bytes\nsent", "bytes\nreceived"),
+            ],
+            [
+                [
+                    *(row.name, row.path or ""),
+                    *map(_spread, [row.step_ms, *row.speed_up.values()]),
+                    *map(_busiest, [row.bytes_sent, row.bytes_received]),
+                ]
                 for row in case.rows
             ],
         )
@@ -75,6 +85,8 @@ def print_case(case: Case, settings: Settings) -> None:
             [[name, *_usage(used.workers), *_usage(used.servers)] for name, used in measured],
         )
     for row in case.rows:
+        if row.model != case.model:
+            print(f"{row.name} cannot train {case.model}, so it got {row.model}.", flush=True)
         if row.error:
             print(f"{row.name} failed: {row.error}", flush=True)
 
@@ -105,6 +117,10 @@ def print_sweep(points: Sequence[Point], engines: Sequence[Contender], settings:
 
 def _spread(figure: Spread | None) -> str:
     return f"{figure.median:.2f} ({figure.low:.2f}-{figure.high:.2f})" if figure else "-"
+
+
+def _busiest(bytes_by_rank: Sequence[float] | None) -> str:
+    return f"{max(bytes_by_rank):,.0f}" if bytes_by_rank else "-"
 
 
 def _usage(usage: Usage | None) -> list[str]:

@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from typing import Any
 
 from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.launch.spec import check_processes
@@ -20,7 +21,10 @@ _LARGEST_MESSAGE = 1 << 30  # a kvstore key must stay under 2 GiB
 
 @dataclass(frozen=True)
 class Settings:
-    """A turn lasts `steps` steps, or else about `seconds`. `bandwidth` is in bits a second."""
+    """A turn lasts `steps` steps, or else about `seconds`. `bandwidth` is in bits a second.
+
+    A step sleeps for `load_ms` first, and ends with a wait for "all" of its work or for its "loss".
+    """
 
     workers: int
     rounds: int
@@ -29,6 +33,8 @@ class Settings:
     warm_up: int
     timeout: float
     bandwidth: float | None = None
+    load_ms: float = 0
+    wait: str = "all"
 
     def __post_init__(self) -> None:
         require_at_least("--workers", self.workers, 1)
@@ -40,6 +46,20 @@ class Settings:
         for option, value in (("--seconds", self.seconds), ("--timeout", self.timeout)):
             if not 0 < value < math.inf:
                 raise UsageError(f"{option} must be a positive number of seconds, not {value}.")
+        if self.wait not in ("all", "loss"):
+            raise UsageError(f"--wait takes all or loss, not {self.wait!r}.")
+        if not 0 <= self.load_ms < 1000 * self.timeout:
+            raise UsageError(
+                f"--load-ms takes milliseconds from 0 to below --timeout, not {self.load_ms:g}."
+            )
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a step's work may go on during the next."""
+        return self.wait == "loss"
+
+    def run_order(self, steps: int) -> dict[str, Any]:
+        return {"do": "run", "steps": steps, "load_ms": self.load_ms, "wait": self.wait}
 
 
 def parse_sizes(text: str) -> list[int]:

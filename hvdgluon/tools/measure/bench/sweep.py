@@ -32,7 +32,7 @@ def run_sweep(
             timings = arena.time({"do": "sum", "bytes": size})
             for engine in engines:
                 timing = timings[engine.name]
-                latency = spread(timing.medians)
+                latency = spread(timing.figures)
                 rate = size * 1000 / latency.median if latency else None
                 yield Point(
                     engine.name,

@@ -1,5 +1,6 @@
 """The training benchmark: every contender on every model and optimizer."""
 
+import statistics
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,11 +22,15 @@ class Row:
     kind: str
     backend: str
     servers: int
+    model: str
+    """The case's, or the variant of it that this contender needs."""
     path: str | None
     step_ms: Spread | None
     speed_up: dict[str, Spread | None]
     rounds: list[Turn]
     error: str | None
+    bytes_sent: list[float] | None
+    bytes_received: list[float] | None
     memory: Memory | None = None
 
 
@@ -107,7 +112,10 @@ def summarize(
     timings: dict[str, Timing],
     baselines: Sequence[str],
 ) -> Case:
-    step_ms = {name: spread(timing.medians) for name, timing in timings.items()}
+    from hvdgluon.tools.measure.variants import model_for  # imports MXNet, which is slow
+
+    model = workload["model"]
+    step_ms = {name: spread(timing.figures) for name, timing in timings.items()}
     stock = [
         (ms.median, c.name) for c in contenders if kind_of(c) == "stock" and (ms := step_ms[c.name])
     ]
@@ -122,12 +130,20 @@ def summarize(
                 kind_of(contender),
                 contender.backend,
                 contender.servers,
+                model=model if kind_of(contender) == "external" else model_for(contender, model),
                 path=timing.path,
                 step_ms=step_ms[contender.name],
                 speed_up={name: speed_up(timing, references[name]) for name in baselines},
                 rounds=timing.rounds,
                 error=timing.error,
+                bytes_sent=_median_by_rank([turn.bytes_sent for turn in timing.rounds]),
+                bytes_received=_median_by_rank([turn.bytes_received for turn in timing.rounds]),
             )
         )
     described = {key: workload[key] for key in ("model", "optimizer", "shape", "batch_size")}
     return Case(**described, fastest_stock=fastest, rows=rows)
+
+
+def _median_by_rank(rounds: Sequence[list[float] | None]) -> list[float] | None:
+    counted = [by_rank for by_rank in rounds if by_rank is not None]
+    return [statistics.median(own) for own in zip(*counted, strict=True)] or None

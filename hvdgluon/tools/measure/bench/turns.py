@@ -11,6 +11,9 @@ from hvdgluon.tools.measure.bench.settings import Settings
 from hvdgluon.tools.measure.contenders import Contender
 
 _FEWEST_STEPS = 3
+# A turn begins with nothing in flight. Its first step waits for no earlier one, its second waits
+# for the rank that woke last, and its third is the first to follow an overlapped step.
+_STEPS_TO_FILL = 3
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,9 @@ class Turn:
     steps: int
     median_ms: float
     mean_ms: float
+    bytes_sent: list[float] | None = None
+    """A step, by rank."""
+    bytes_received: list[float] | None = None
 
 
 @dataclass
@@ -27,10 +33,15 @@ class Timing:
     rounds: list[Turn] = field(default_factory=list)
     path: str | None = None
     error: str | None = None
+    overlaps: bool = False
 
     @property
-    def medians(self) -> list[float]:
-        return [turn.median_ms for turn in self.rounds]
+    def figures(self) -> list[float]:
+        return [self.figure_of(turn) for turn in self.rounds]
+
+    def figure_of(self, turn: Turn) -> float:
+        """Overlapping steps pass time on to each other, so only their mean is a step's time."""
+        return turn.mean_ms if self.overlaps else turn.median_ms
 
 
 @dataclass(frozen=True)
@@ -46,7 +57,7 @@ def spread(values: Sequence[float]) -> Spread | None:
 
 def speed_up(timing: Timing, baseline: Timing) -> Spread | None:
     """Paired by round, because neighbouring turns saw the same machine."""
-    return spread([base / own for own, base in zip(timing.medians, baseline.medians, strict=False)])
+    return spread([base / own for own, base in zip(timing.figures, baseline.figures, strict=False)])
 
 
 class Arena:
@@ -58,18 +69,20 @@ class Arena:
         self._jobs: dict[str, LiveJob] = {}
 
     def time(self, workload: Message) -> dict[str, Timing]:
-        timings = {contender.name: Timing() for contender in self._contenders}
+        settings = self._settings
+        timings = {c.name: Timing(overlaps=settings.overlaps) for c in self._contenders}
         self._prepare(workload, timings)
         latest: dict[str, Turn] = {}
         for name, job in list(self._jobs.items()):
             with self._noting_failure(name, timings):
-                latest[name], _ = take_turn(job, self._settings.warm_up, lead_in=1)
-        for number in range(self._settings.rounds):
+                latest[name], _ = take_turn(job, settings, settings.warm_up, lead_in=1)
+        for number in range(settings.rounds):
             # Back and forth, so that a steady drift favours nobody.
             for name, job in list(self._jobs.items())[:: -1 if number % 2 else 1]:
                 with self._noting_failure(name, timings):
-                    steps = self._steps_after(latest[name])
-                    latest[name], timings[name].path = take_turn(job, steps, 1 + steps // 10)
+                    steps = self._steps_of(timings[name].figure_of(latest[name]))
+                    lead_in = (_STEPS_TO_FILL if settings.overlaps else 1) + steps // 10
+                    latest[name], timings[name].path = take_turn(job, settings, steps, lead_in)
                     timings[name].rounds.append(latest[name])
         if workload["do"] == "train":
             # A stock store keeps its keys' sizes and its optimizer for life.
@@ -90,8 +103,8 @@ class Arena:
             with self._noting_failure(name, timings):
                 job.receive()
 
-    def _steps_after(self, turn: Turn) -> int:
-        fitting = round(self._settings.seconds * 1000 / turn.median_ms)
+    def _steps_of(self, step_ms: float) -> int:
+        fitting = round(self._settings.seconds * 1000 / step_ms)
         return self._settings.steps or max(_FEWEST_STEPS, fitting)
 
     @contextmanager
@@ -108,15 +121,33 @@ class Arena:
                 closing.callback(self._jobs.pop(name).close)
 
 
-def take_turn(job: LiveJob, steps: int, lead_in: int) -> tuple[Turn, str | None]:
+def take_turn(
+    job: LiveJob, settings: Settings, steps: int, lead_in: int
+) -> tuple[Turn, str | None]:
     """The slowest rank's times, and the gradients' path.
 
     The `lead_in` steps do not count: they bring the ranks together and refill the caches.
+    Where steps overlap they also fill the pipeline. The timed steps then inherit as much work as
+    they leave behind, so the wait for that rest does not count either.
     """
-    answers = job.ask({"do": "run", "steps": lead_in + steps})
+    answers = job.ask(settings.run_order(lead_in + steps))
+    if settings.load_ms and any(answer.get("load_ms") != settings.load_ms for answer in answers):
+        raise JobError(
+            'With --load-ms, a rank must sleep for the order\'s "load_ms" in each step, and repeat '
+            '"load_ms" in its answer.'
+        )
     by_rank = [_step_seconds(answer, lead_in + steps)[lead_in:] for answer in answers]
     median, mean = max(map(statistics.median, by_rank)), max(map(statistics.fmean, by_rank))
-    return Turn(steps, median * 1000, mean * 1000), answers[0].get("path")
+    sent, received = (_bytes_a_step(answers, key, lead_in + steps) for key in ("sent", "received"))
+    return Turn(steps, median * 1000, mean * 1000, sent, received), answers[0].get("path")
+
+
+def _bytes_a_step(answers: Sequence[Message], direction: str, steps: int) -> list[float] | None:
+    """Over the whole turn, because only at its ends is nothing on its way."""
+    key = f"bytes_{direction}"
+    if not all(isinstance(a.get(name), int | float) for a in answers for name in ("rank", key)):
+        return None
+    return [answer[key] / steps for answer in sorted(answers, key=lambda answer: answer["rank"])]
 
 
 def _step_seconds(answer: Message, steps: int) -> list[float]:

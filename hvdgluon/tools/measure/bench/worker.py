@@ -11,12 +11,14 @@ from functools import cache, partial
 import mxnet as mx
 import numpy as np
 
-from hvdgluon.models import build_model
+from hvdgluon.models import build_model, built_in
+from hvdgluon.models.recommender import Recommender
 from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, Message
 from hvdgluon.tools.measure.contenders import Contender
 from hvdgluon.tools.measure.laps import Recorder
 from hvdgluon.tools.measure.loop import Loop
 from hvdgluon.tools.measure.trainers import join
+from hvdgluon.tools.measure.variants import model_for
 
 # Inputs and labels cycle with different periods, so the model cannot learn them by heart. If it
 # did, its gradients would shrink to subnormal numbers, which are slow.
@@ -49,12 +51,12 @@ def serve() -> None:
 
 def prepare_training(order: Message, contender: Contender) -> Turn:
     shape, classes, batch_size = tuple(order["shape"]), order["classes"], order["batch_size"]
-    net = build_model(order["model"], shape, classes)
+    net = build_model(model_for(contender, order["model"]), shape, classes)
     optimizer = order["optimizer"], order["optimizer_params"]
     joined = join(contender, net.collect_params(), *optimizer, batch_size * contender.workers)
     loop = Loop(net, joined)
     random = np.random.default_rng(joined.rank)
-    inputs = [mx.nd.array(random.normal(size=(batch_size, *shape))) for _ in range(_INPUT_BATCHES)]
+    inputs = [mx.nd.array(_draw_inputs(order, random)) for _ in range(_INPUT_BATCHES)]
     labels = [mx.nd.array(random.integers(classes, size=batch_size)) for _ in range(_LABEL_BATCHES)]
     batches = zip(itertools.cycle(inputs), itertools.cycle(labels))
 
@@ -62,15 +64,41 @@ def prepare_training(order: Message, contender: Contender) -> Turn:
         """A turn has `steps`. Ranks that do not wait for each other may get `seconds` instead."""
         loop.recorder = Recorder()
         delay = turn.get("straggler_seconds", 0) * (joined.rank == contender.workers - 1)
+        load_ms = turn.get("load_ms", 0)
+
+        def step() -> None:
+            if load_ms:
+                time.sleep(load_ms / 1000)
+            loop.step(*next(batches), delay=delay)
+
         deadline = time.perf_counter() + turn.get("seconds", 0)
+        loop.start(wait_for_all=turn.get("wait", "all") == "all")
         for _ in range(turn.get("steps", 1)):
-            loop.step(*next(batches), delay=delay)
+            step()
         while time.perf_counter() < deadline:
-            loop.step(*next(batches), delay=delay)
+            step()
+        loop.settle(charged=False)  # the job is frozen once it has answered
+        loop.recorder.stop_traffic()
         laps = loop.recorder.laps()
-        return {"seconds": laps.seconds, "path": laps.path}
+        return {
+            "seconds": laps.seconds,
+            "path": laps.path,
+            "load_ms": load_ms,
+            "rank": joined.rank,
+            "bytes_sent": sum(laps.sent_to.values()),
+            "bytes_received": sum(laps.received_from.values()),
+        }
 
     return take_turn
+
+
+def _draw_inputs(order: Message, random: np.random.Generator) -> np.ndarray:
+    model, batch_size, shape = built_in(order["model"]), order["batch_size"], order["shape"]
+    if not isinstance(model, Recommender):
+        return random.normal(size=(batch_size, *shape))
+    # No id comes twice, so a batch touches exactly as many rows of a table as it has samples.
+    repeats = batch_size > model.rows
+    return np.stack([random.choice(model.rows, batch_size, repeats) for _ in range(shape[0])], 1)
 
 
 def prepare_message(order: Message, contender: Contender, number: int) -> Turn:

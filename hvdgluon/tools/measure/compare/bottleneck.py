@@ -93,7 +93,7 @@ def _explain(name: str, run: RunResult, results: Results) -> tuple[str, str]:
             "Add workers or faster devices. Another engine would gain little.",
         ),
         "the data loader": (
-            "Waiting for the next batch, and the script's other work between steps, take {}",
+            "Waiting for the next batch, and other work between steps, take {}",
             "Speed up the loader first: give it num_workers, or prepare the data beforehand. "
             "Another engine would gain little.",
         ),

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ import numpy as np
 
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
+from hvdgluon.data.datasets.user_code import names_a_function
 from hvdgluon.errors import HvdgluonError, JobError, UsageError
 from hvdgluon.launch import run_job
 from hvdgluon.tools.measure.compare.figures import figures_of
@@ -26,7 +28,16 @@ from hvdgluon.tools.measure.compare.workspace import (
 )
 from hvdgluon.tools.measure.contenders import REFERENCE, Contender, job_of, own_module
 
-_FINGERPRINTED_SAMPLES = 64
+_INSPECTED_SAMPLES = 64
+
+
+def defaults_of(model: str | None) -> dict[str, Any]:
+    """The fields of `Training` in which this model's defaults differ from the usual ones."""
+    if model is None or names_a_function(model) or model.partition("-")[0] != "recommender":
+        return {}
+    # Momentum moves every row after a dense gradient, but only the touched rows after a sparse
+    # one. Without it both take the same steps, so stock Horovod can match the reference.
+    return {"data": "ratings", "learning_rate": 0.3, "momentum": 0.0}
 
 
 class BuiltInWorkload(Workload):
@@ -59,11 +70,24 @@ class BuiltInWorkload(Workload):
                 f"{training.batch_size}. Lower --batch-size."
             )
         # MXNet is slow to import, so it waits until the quick checks have passed.
-        from hvdgluon.models import build_model, rank_dependent_layers, trained_parameters
+        from hvdgluon.models import build_model, built_in, rank_dependent_layers, trained_parameters
+        from hvdgluon.models.recommender import Recommender
+        from hvdgluon.tools.measure.compare.sparsity import measure_sparsity
+        from hvdgluon.tools.measure.variants import model_for
 
-        net = build_model(training.model, data.shape, data.classes, seed=training.seed)
+        name, model = training.model, built_in(training.model)
+        if isinstance(model, Recommender) and model.storage == "row-sparse":
+            name = model.name_with(None)  # the same weights, which can be read without a trainer
+        net = build_model(name, data.shape, data.classes, seed=training.seed)
+        if isinstance(model, Recommender):
+            model.check_ids(np.stack(list(_some_inputs(data.train))), training.data)
         net.save_parameters(str(initial_weights_file(folder)))
-        notes = []
+        variants = {run.family: model_for(run, training.model) for run in self.runs}
+        notes = [
+            f"{family} cannot train {training.model}, so it gets the same weights as {variant}."
+            for family, variant in variants.items()
+            if variant != training.model
+        ]
         if layers := rank_dependent_layers(net):
             notes.append(
                 f"{training.model} has {' and '.join(layers)}, which each rank applies to its own "
@@ -78,6 +102,7 @@ class BuiltInWorkload(Workload):
             checked_steps=min(CHECKED_STEPS, steps),
             fingerprint=_fingerprint(weights, data.train),
             notes=notes,
+            **measure_sparsity(net, _some_inputs(data.train)),
             **self.machine(),
         )
 
@@ -153,12 +178,20 @@ def _history(training: Training, run: Contender, reports: list[RankReport]) -> l
     return history
 
 
+def _inspected(samples: Samples) -> np.ndarray:
+    return np.linspace(0, len(samples) - 1, _INSPECTED_SAMPLES).astype(int)
+
+
+def _some_inputs(samples: Samples) -> Iterator[np.ndarray]:
+    return (samples[index][0] for index in _inspected(samples))
+
+
 def _fingerprint(weights: list[np.ndarray], samples: Samples) -> str:
     """Changes when a file or function of the same name holds another model or other data."""
     digest = hashlib.sha256(str(len(samples)).encode())
     for values in weights:
         digest.update(values.tobytes())
-    for index in np.linspace(0, len(samples) - 1, _FINGERPRINTED_SAMPLES).astype(int):
+    for index in _inspected(samples):
         for part in samples[index]:
             digest.update(np.asarray(part).tobytes())
     return digest.hexdigest()[:16]

@@ -82,12 +82,15 @@ def time_spent(ranks: Sequence[Laps], synchronous: bool) -> dict[str, float]:
         travel = float(np.min([laps.parts["wait"] for laps in ranks], axis=0).mean())
         parts["wait"] = max(0.0, parts["wait"] - travel)
         parts["communicate"] += travel
-    rest = max(0.0, statistics.fmean(root.seconds) - sum(parts.values()))
+    step = statistics.fmean(root.seconds)
     if root.compute_seconds is not None:
-        parts["compute"] = min(root.compute_seconds, rest)
+        parts["compute"] = root.compute_seconds
     elif "update" in parts:  # the trainer has accounted for all of its own time
-        parts["compute"] = rest
-    parts["other"] = rest - parts.get("compute", 0)
+        parts["compute"] = max(0.0, step - sum(parts.values()))
+    counted = sum(parts.values())
+    if counted > step:  # they overlap. Shrinking all alike keeps the largest one the largest.
+        parts = {name: seconds * step / counted for name, seconds in parts.items()}
+    parts["other"] = max(0.0, step - counted)
     return {name: 1000 * seconds for name, seconds in sorted(parts.items())}
 
 

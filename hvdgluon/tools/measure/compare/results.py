@@ -56,6 +56,10 @@ class Results:
 
     training: Training | None
     parameters: int
+    sparse_bytes: int = field(default=0, kw_only=True)
+    """Of the tables that have sparse gradients. Their weights are among the `parameters`."""
+    touched_bytes: int = field(default=0, kw_only=True)
+    """Of the rows of those tables that one sample touches, on average."""
     cores: int
     threads_per_rank: int
     checked_steps: int

@@ -29,7 +29,7 @@ _SEVERAL_MODES = {
 class Training:
     """What all runs share.
 
-    The optimizer is SGD with momentum. Adam divides by the gradient's size, which magnifies the
+    The optimizer is SGD. Adam divides by the gradient's size, which magnifies the
     rounding in a gradient near zero, and that would hide real differences between trainers.
     `straggler` is how many times slower the last of several workers computes.
     """

@@ -16,10 +16,12 @@ from mxnet import gluon
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.models import build_model, trained_parameters
+from hvdgluon.tensors.parameters import storage_types
 from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, evaluated_steps, warm_up_steps
 from hvdgluon.tools.measure.compare.workspace import EPOCH_DONE, RankReport, Workspace
 from hvdgluon.tools.measure.loop import Loop
 from hvdgluon.tools.measure.trainers import join
+from hvdgluon.tools.measure.variants import model_for
 from kvstore.heap import keep_freed_memory
 
 _COMPUTE_SECONDS = 0.25
@@ -31,7 +33,8 @@ class Rank:
         self.training, self.run = training, run = self.orders.training, self.orders.run
         np.random.seed(training.seed)  # a user's function may draw its data at random
         self.data = data = load_data(training.data)
-        self.net = build_model(training.model, data.shape, data.classes, seed=training.seed)
+        model = model_for(run, training.model)
+        self.net = build_model(model, data.shape, data.classes, seed=training.seed)
         self.net.load_parameters(str(workspace.initial_weights))
         sgd = {"learning_rate": training.learning_rate, "momentum": training.momentum}
         joined = join(run, self.net.collect_params(), "sgd", sgd, training.batch_size)
@@ -53,10 +56,12 @@ class Rank:
             mark, timed = bisect_left(report.marks, stop), start >= warm_up
             self.loop.recorder.start_traffic()
             began = time.perf_counter()
+            self.loop.start(timed=timed)
             for indices in self._own_batches(start, stop):
                 x, y = _stack(self.data.train, indices)
-                loss = self.loop.step(x, y, timed=timed, slowdown=slowdown)
+                loss = self.loop.step(x, y, slowdown=slowdown)
                 report.loss_sums[mark] += float(loss.asnumpy().sum())
+            self.loop.settle(charged=True)
             report.seconds[mark] += time.perf_counter() - began
             if timed:
                 self.loop.recorder.stop_traffic()
@@ -112,7 +117,13 @@ def _stack(samples: Samples, indices: np.ndarray) -> tuple[mx.nd.NDArray, mx.nd.
 
 
 def _trained_weights(net: gluon.Block) -> np.ndarray:
-    return np.concatenate([param.data().asnumpy().ravel() for param in trained_parameters(net)])
+    return np.concatenate([_whole(param).asnumpy().ravel() for param in trained_parameters(net)])
+
+
+def _whole(param: gluon.Parameter) -> mx.nd.NDArray:
+    if storage_types(param)[0] == "row_sparse":
+        return param.row_sparse_data(mx.nd.arange(param.shape[0], dtype="int64"))
+    return param.data()
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from hvdgluon.tools.measure.trainers import our_trainer, store_mode
 class Stopwatch(Watcher):
     """Waiting for data is the time from the end of a step to the next forward pass.
 
-    A stock trainer only queues its work. It is waited for at the ends of a few blocks of steps,
+    A trainer may only queue its work. It is waited for at the ends of a few blocks of steps,
     since a wait in each step would take away its overlap with loading. Only the gap after such
     a wait is free of the step's own work, so it limits the gaps that follow.
     """
@@ -32,7 +32,6 @@ class Stopwatch(Watcher):
         self._recorder = Recorder()
         self._lap_began = self._compute_began = time.perf_counter()
         self._idle_since: float | None = None
-        self._only_queues = False
         self._engine_is_idle = False
         self._clean_gap = 0.0
         self._inferences, self._usual_inferences = 0, float("inf")
@@ -50,9 +49,11 @@ class Stopwatch(Watcher):
 
     def on_record(self) -> None:
         if self._idle_since is not None:
+            gap = time.perf_counter() - self._idle_since
+            if self._slowdown > 1:
+                mx.nd.waitall()  # or what is left of the step before would be slowed too
             self._compute_began = time.perf_counter()
-            gap = self._compute_began - self._idle_since
-            if self._engine_is_idle or not self._only_queues:
+            if self._engine_is_idle:
                 self._clean_gap = gap
             self._recorder.add_data(min(gap, self._clean_gap))
             self._idle_since, self._engine_is_idle = None, False
@@ -67,8 +68,8 @@ class Stopwatch(Watcher):
         self._idle_since = None
         if self._slowdown > 1:
             straggle(self._compute_began, self._slowdown)
-        self._recorder.step(trainer, run)
-        self._only_queues = not hasattr(trainer, "_stats")
+        self._recorder.watch(trainer)
+        run()
         self._idle_since = time.perf_counter()
 
     def on_update(self, samples: float) -> bool:
