@@ -61,7 +61,8 @@ def compare(
     model: Annotated[
         str | None,
         typer.Option(
-            help="mlp, cnn, deep, wide, a GluonCV classifier, or module:function. [default: mlp]"
+            help="mlp, cnn, deep, wide, lstm, recommender, a GluonCV classifier, or "
+            "module:function. [default: mlp]"
         ),
     ] = None,
     data: Annotated[
@@ -130,7 +131,7 @@ def compare(
 
     Example: hvdgluon compare --workers 2,4 -- python train.py
     """
-    from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload
+    from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload, defaults_of
     from hvdgluon.tools.measure.compare.comparison import run_comparison
     from hvdgluon.tools.measure.compare.progress import shown_progress
     from hvdgluon.tools.measure.compare.results import REPORT_FILE, RESULTS_FILE
@@ -151,6 +152,7 @@ def compare(
     if command:
         workload = partial(ScriptWorkload, Script(command, **of_script, **common))
     else:
+        of_model = defaults_of(model) | of_model
         of_model |= _given(learning_rate=of_model.pop("lr", None))
         workload = partial(BuiltInWorkload, Training(**_MODEL_DEFAULTS | of_model | common))
     cluster = on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
