@@ -85,6 +85,7 @@ class QueuedDeviceUpdate(QueuedUpdate):
     def _restore(self) -> None:
         if not self._before.wait():  # the script gets an operator's error from the weights
             return
+        self._scalar[0] = 0  # a factor of NaN would stay in the buckets' padding
         saved = {id(array): alias(array).asnumpy() for array in self._before.arrays[1:]}
         for hold in (self._before, *self.ready):
             hold.release()
