@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from hvdgluon.comm.backends.base import Backend
+from hvdgluon.tensors.holds import watch
 
 _FORMAT = struct.Struct("<28sIIIdQI")
 HEADER_BYTES = _FORMAT.size
@@ -87,6 +88,8 @@ class EngineExchange:
         self._rows[:] = 0
         self._rows[self._rank] = np.frombuffer(header.pack(), np.uint16)
         self._channel.start()
+        if header.flags & Flag.QUEUED:  # MXNet's own wait would queue behind the forward pass
+            watch(self._channel.arrays).wait()
         self._channel.wait()
         return unpack(self._rows.astype(np.uint16).tobytes())
 
