@@ -4,7 +4,7 @@ import atexit
 import ctypes
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import mxnet as mx
@@ -13,6 +13,7 @@ import numpy as np
 # The Python API has no zero-copy route from an NDArray to NumPy, and no server of our own.
 from mxnet.base import _LIB, check_call
 from mxnet.ndarray.ndarray import DLContext, DLDataType, DLTensor
+from mxnet.ndarray.sparse import _new_alloc_handle
 
 _DISTRIBUTED_NAMES = ("dist", "dist_sync", "dist_device_sync", "dist_sync_device", "dist_async")
 _CONTROLLER_COMMAND = 0  # the only command id that reaches Python
@@ -53,20 +54,31 @@ def as_ndarray(array: np.ndarray, device_id: int = 0) -> mx.nd.NDArray:
     return mx.nd.NDArray(handle)
 
 
-def as_numpy(array: mx.nd.NDArray) -> np.ndarray:
+def as_numpy(array: mx.nd.NDArray, length: int | None = None) -> np.ndarray:
     """A flat view of a CPU array, once its writers are done. It keeps the array alive.
 
-    A sparse array must have all its rows.
+    For a sparse array that lacks rows, give the `length` of the values that it has.
     """
     array.wait_to_read()
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(array.handle, ctypes.byref(address)))
     dtype = np.dtype(array.dtype)
-    memory = (ctypes.c_char * (math.prod(array.shape) * dtype.itemsize)).from_address(
-        address.value or 0
-    )
+    size = (math.prod(array.shape) if length is None else length) * dtype.itemsize
+    memory = (ctypes.c_char * size).from_address(address.value or 0)
     memory.owner = array  # type: ignore[attr-defined]
     return np.frombuffer(memoryview(memory), dtype)
+
+
+def row_sparse(ids: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> mx.nd.NDArray:
+    """On the CPU, of the type of `values`. row_sparse_array would wait for the engine six times."""
+    if not len(ids):
+        return mx.nd.sparse.zeros("row_sparse", tuple(shape), mx.cpu(), values.dtype)
+    form = (shape, mx.cpu(), False, values.dtype, [np.int64], [ids.shape])
+    array = mx.nd.sparse.RowSparseNDArray(_new_alloc_handle("row_sparse", *form))
+    as_numpy(array, values.size)[:] = values.reshape(-1)
+    indices = as_ndarray(np.ascontiguousarray(ids, np.int64))
+    check_call(_LIB.MXNDArraySyncCopyFromNDArray(array.handle, indices.handle, 0))
+    return array
 
 
 def wait_to_write(array: mx.nd.NDArray) -> None:

@@ -22,9 +22,9 @@ class OptionalArray:
         self._rows = [values[c.start : c.stop].reshape(1, -1) for c in chunks]
         self._only_row = mx.nd.zeros(1, ctx=mx.cpu(), dtype="int64")
         if new:
-            rows = [self._filled(self._rows[i]) for i in new]
+            rows = [_filled(self._rows[i]) for i in new]
             self._store.init([self._keys[i] for i in new], rows)
-        create = self._filled if takes_part else _empty
+        create = _filled if takes_part else _empty
         self.messages = [create(row) for row in self._rows]
 
     # The rows are copied by NumPy: MXNet's casts need temporary space, for which they would wait
@@ -47,11 +47,11 @@ class OptionalArray:
             else:
                 native.wait_to_write(message)
 
-    def _filled(self, row: np.ndarray) -> mx.nd.NDArray:
-        """Casting to sparse would drop a row of zeros."""
-        parts = (row, self._only_row)
-        return mx.nd.sparse.row_sparse_array(parts, shape=row.shape, ctx=mx.cpu(), dtype=row.dtype)
+
+def _filled(row: np.ndarray) -> mx.nd.NDArray:
+    """Casting to sparse would drop a row of zeros."""
+    return native.row_sparse(np.zeros(1, np.int64), row, row.shape)
 
 
 def _empty(row: np.ndarray) -> mx.nd.NDArray:
-    return mx.nd.sparse.zeros("row_sparse", row.shape, mx.cpu(), row.dtype)
+    return native.row_sparse(np.zeros(0, np.int64), row[:0], row.shape)

@@ -8,6 +8,7 @@ import numpy as np
 
 from kvstore.client import Client
 from kvstore.key_pool import Form
+from kvstore.native import as_ndarray, as_numpy, row_sparse
 from kvstore.placement import split_rows
 
 
@@ -22,27 +23,25 @@ class ShardedTable:
         self.keys, new = client.keys.lease(self, forms)
         self._shapes = [(shard.stop - shard.start, *self._row) for shard in self.shards]
         for i in new:
-            shape = self._shapes[i]
-            self._store.init(
-                self.keys[i], _sparse(np.arange(shape[0]), np.zeros(shape, "f"), shape)
-            )
-        self._pulled = [_empty(shape) for shape in self._shapes]
+            zeros = np.zeros(self._shapes[i], np.float32)
+            self._store.init(self.keys[i], row_sparse(np.arange(len(zeros)), zeros, zeros.shape))
+        self._pulled = [mx.nd.sparse.zeros("row_sparse", s, mx.cpu()) for s in self._shapes]
 
     def push(self, ids: np.ndarray, values: np.ndarray) -> None:
         """`ids` ascend. It does not wait, but a later pull sees the round's result."""
         parts = zip(self._split(ids), self._shapes, strict=True)
-        messages = [_sparse(own, values[place], shape) for (own, place), shape in parts]
+        messages = [row_sparse(own, values[place], shape) for (own, place), shape in parts]
         self._store.push(self.keys, messages)
 
     def pull(self, ids: np.ndarray) -> np.ndarray:
         asked = []
         for key, out, (own, place) in zip(self.keys, self._pulled, self._split(ids), strict=True):
             if len(own):
-                self._store.row_sparse_pull(key, out, row_ids=mx.nd.array(own, mx.cpu(), "int64"))
+                self._store.row_sparse_pull(key, out, row_ids=as_ndarray(own))
                 asked.append((place, out))
         values = np.empty((len(ids), *self._row), np.float32)
         for place, out in asked:
-            values[place] = out.data.asnumpy()
+            values[place].reshape(-1)[:] = as_numpy(out, values[place].size)
         return values
 
     def wait(self) -> None:
@@ -54,13 +53,3 @@ class ShardedTable:
         for _, start, stop in self.shards:
             place = slice(*np.searchsorted(ids, [start, stop]))
             yield ids[place] - start, place
-
-
-def _sparse(ids: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> mx.nd.NDArray:
-    if not len(ids):
-        return _empty(shape)
-    return mx.nd.sparse.row_sparse_array((values, ids), shape, mx.cpu(), "float32")
-
-
-def _empty(shape: Sequence[int]) -> mx.nd.NDArray:
-    return mx.nd.sparse.zeros("row_sparse", shape, mx.cpu(), "float32")

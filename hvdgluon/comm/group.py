@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 _SMALLEST_PAGE = 1 << 7
 _LARGEST_SMALL_PAGE = 1 << 10
+_LARGEST_FINE_PAGE = 1 << 14
 _LARGEST_PAGE = 1 << 20
 _EXIT = "exit"
 _SHARED_ERRORS = (UsageError, JobError, FileNotFoundError, OSError, ValueError, MemoryError)
@@ -204,7 +205,7 @@ class Group:
             return
         for start in range(0, len(values), _LARGEST_PAGE):
             part = values[start : start + _LARGEST_PAGE]
-            length = max(_SMALLEST_PAGE, 1 << (len(part) - 1).bit_length())
+            length = _page_length(len(part))
             with self.watchdog.during(call):
                 if length not in self._pages:
                     small = length <= _LARGEST_SMALL_PAGE
@@ -216,6 +217,13 @@ class Group:
                 page.start()
                 page.wait()
             part[:] = page.values[: len(part)]
+
+
+def _page_length(values: int) -> int:
+    """A power of two. Short pages, which a sparse step sends, come in finer steps."""
+    length = max(_SMALLEST_PAGE, 1 << (values - 1).bit_length())
+    step = max(_SMALLEST_PAGE, length // 8) if length <= _LARGEST_FINE_PAGE else length
+    return -(-values // step) * step
 
 
 def _sum_type(values: np.ndarray) -> np.dtype:

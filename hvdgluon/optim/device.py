@@ -12,7 +12,6 @@ from hvdgluon.optim.plain import PlainOptimizer
 from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.layout import TensorSpec
-from hvdgluon.tensors.rows import squared_norm_of_rows
 
 
 class DeviceOptimizer(PlainOptimizer):
@@ -28,7 +27,7 @@ class DeviceOptimizer(PlainOptimizer):
         (total,) = addends
         self.buffer.load(total)
         dense = self.queue_norm(param_indices).asnumpy().item() ** 2
-        return dense + squared_norm_of_rows(self.sparse, param_indices)
+        return dense + self.sparse.squared_norm(param_indices)
 
     def update(
         self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float

@@ -1,6 +1,6 @@
 """The update through MXNet's own optimizer classes. It suits every optimizer and type."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 
 import mxnet as mx
@@ -14,7 +14,7 @@ from hvdgluon.tensors.gradients import as_gradient
 from hvdgluon.tensors.layout import Layout, TensorSpec
 from hvdgluon.tensors.optimizers import count_on_device
 from hvdgluon.tensors.randomness import seeded
-from hvdgluon.tensors.rows import squared_norm_of_rows
+from hvdgluon.tensors.rows import SparseGradients
 from kvstore.native import as_ndarray
 
 
@@ -28,7 +28,7 @@ class PlainOptimizer(FlatOptimizer):
     ) -> None:
         """The tensors `elsewhere` are on other servers."""
         super().__init__(optimizer, layout, gradient)
-        self.sparse: Mapping[int, NDArray] = {}
+        self.sparse = SparseGradients((), {})
         """The summed gradients that have no segment."""
         self._own = layout.spec_by_index.keys() - {spec.param_index for spec in elsewhere}
         self._views = {i: as_ndarray(s.values(gradient)) for i, s in layout.segments.items()}
@@ -45,7 +45,7 @@ class PlainOptimizer(FlatOptimizer):
         (total,) = addends
         self._take(total)
         dense = square_norm(self.layout, self.gradient, param_indices)
-        return dense + squared_norm_of_rows(self.sparse, param_indices)
+        return dense + self.sparse.squared_norm(param_indices)
 
     def update(
         self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
@@ -79,7 +79,7 @@ class PlainOptimizer(FlatOptimizer):
 
     def _gradient_of(self, index: int, ctx: mx.Context) -> NDArray:
         if index in self.layout.sparse:
-            return self.sparse[index].as_in_context(ctx)
+            return self.sparse.array(index, ctx)
         return as_gradient(self.layout.segments[index], self.gradient, self._views[index], ctx)
 
     def _take(self, gradient: np.ndarray) -> None:

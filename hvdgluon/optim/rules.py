@@ -25,6 +25,11 @@ def can_fuse(optimizer: Optimizer) -> bool:
     return type(optimizer) in _KINDS
 
 
+def is_lazy(optimizer: Optimizer) -> bool:
+    """Whether it leaves alone the rows that a sparse gradient lacks."""
+    return isinstance(optimizer, built_in.AdaGrad) or getattr(optimizer, "lazy_update", False)
+
+
 def buffer_count(optimizer: Optimizer) -> int:
     """SGD and NAG have one even without momentum, which a script may still switch on."""
     if isinstance(optimizer, built_in.RMSProp):

@@ -57,7 +57,8 @@ class NetWeights:
         self._tables = {i: t for i in param_indices if (t := Table.of(parameters[i]))}
         self._owners = [n for n, arrays in self._arrays.items() for _ in arrays]
         self._all = handles_of([array for arrays in self._arrays.values() for array in arrays])
-        self._firsts = handles_of([self._arrays.get(n, [None])[0] for n in range(len(parameters))])
+        firsts = {i: arrays[0] for i, arrays in self._arrays.items() if i not in self._tables}
+        self._firsts = handles_of([firsts.get(index) for index in range(len(parameters))])
         self._fresh = (ctypes.c_int * len(self._all))()
         self._all_fresh = bytes(np.ones(len(self._all), np.intc))
         self._addresses = (ctypes.c_void_p * len(parameters))()

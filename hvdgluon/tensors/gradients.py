@@ -141,7 +141,7 @@ class GradientBuffer:
     def gradient(self, index: int, ctx: mx.Context) -> NDArray:
         """What the buffer holds for a parameter, in the form and type of its own gradient."""
         if index in self.layout.sparse:
-            return self.rows.arrays[index].as_in_context(ctx)
+            return self.rows.array(index, ctx)
         return as_gradient(self.layout.segments[index], self.flat, self._views[index], ctx)
 
     def _queue_publishing(self, param_indices: Iterable[int]) -> None:

@@ -129,6 +129,20 @@ FOR_EACH_CPU void update(const Piece *pieces, int64_t count, const Rule *rule, f
     _mm_setcsr(mode);
 }
 
+/* A sparse gradient: only these rows of the weight and of its states change. */
+FOR_EACH_CPU void update_rows(const int64_t *ids, int64_t count, int64_t width, const Rule *rule,
+                              float rate, float decay, float *weight, const float *gradient,
+                              float **states) {
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(mode | FLUSH_DENORMALS);
+    for (int64_t row = 0; row < count; row++) {
+        int64_t at = ids[row] * width;
+        update_piece(*rule, rate, decay, width, weight + at, gradient + row * width, states[0] + at,
+                     states[1] + at, states[2] + at);
+    }
+    _mm_setcsr(mode);
+}
+
 void collect(const Piece *pieces, int64_t count, const float *published, float **weights) {
     for (const Piece *piece = pieces; piece < pieces + count; piece++)
         memcpy(weights[piece->index] + piece->offset, published + piece->start,

@@ -43,6 +43,8 @@ def library() -> ctypes.CDLL | None:
     address, count = ctypes.c_void_p, ctypes.c_int64
     kernel.add_up.argtypes = [address, count, address, count, address, address]
     kernel.update.argtypes = [address, count, ctypes.POINTER(Rule), *[address] * 5, count]
+    rule, real = ctypes.POINTER(Rule), ctypes.c_float
+    kernel.update_rows.argtypes = [address, count, count, rule, real, real, *[address] * 3]
     kernel.collect.argtypes = [address, count, address, address]
     kernel.differs.argtypes = kernel.collect.argtypes
     kernel.call_each.argtypes = [address, address, count, address, count]

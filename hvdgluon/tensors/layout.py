@@ -100,7 +100,9 @@ class Layout:
 
     @property
     def is_dense_float32(self) -> bool:
-        return all(spec.dtype == "float32" and not spec.sparse for spec in self.specs)
+        """Gradients that travel as rows may be sparse."""
+        has_row_marks = any(segment.spec.sparse for segment in self.segments.values())
+        return all(spec.dtype == "float32" for spec in self.specs) and not has_row_marks
 
     def holds(self, index: int, parameter: Any) -> bool:
         """Whether the parameter's gradient, as it is now, has its place."""

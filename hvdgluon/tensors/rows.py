@@ -1,7 +1,6 @@
 """Sparse gradients, kept as their rows. Nothing here costs more for a larger table."""
 
-import functools
-import operator
+import math
 import zlib
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.layout import TensorSpec
+from kvstore.native import as_numpy, row_sparse
 
 
 class Rows(NamedTuple):
@@ -23,56 +23,66 @@ class Rows(NamedTuple):
 
 def read_rows(array: NDArray) -> Rows:
     ids = array.indices.asnumpy()
-    values = array.data.asnumpy() if len(ids) else np.zeros((0, *array.shape[1:]), array.dtype)
-    return Rows(ids, values)
-
-
-def sparse_array(rows: Rows, shape: Sequence[int], dtype: str, ctx: mx.Context) -> NDArray:
-    if not len(rows.ids):
-        return mx.nd.sparse.zeros("row_sparse", tuple(shape), ctx, dtype)
-    with np.errstate(over="ignore"):  # too large for float16: the step reports it
-        values = rows.values.astype(dtype, copy=False)
-    return mx.nd.sparse.row_sparse_array((values, rows.ids), tuple(shape), ctx, dtype)
-
-
-def squared_norm_of_rows(arrays: Mapping[int, NDArray], param_indices: Collection[int]) -> float:
-    chosen = [array for index, array in arrays.items() if index in param_indices]
-    norms = [mx.nd.norm(array.astype("float32", copy=False)) for array in chosen]
-    return sum(norm.asnumpy().item() ** 2 for norm in norms)
+    shape = (len(ids), *array.shape[1:])
+    if not len(ids):
+        return Rows(ids, np.zeros(shape, array.dtype))
+    if array.context.device_type != "cpu":
+        return Rows(ids, array.data.asnumpy())
+    return Rows(ids, as_numpy(array, math.prod(shape)).reshape(shape).copy())
 
 
 class SparseGradients:
-    """The part of a gradient buffer that has no segments."""
+    """The part of a gradient buffer that has no segments: first this rank's own, then the sums.
+
+    Each stays on its device until something asks for its `rows`.
+    """
 
     def __init__(self, parameters: Sequence[Parameter], specs: Mapping[int, TensorSpec]) -> None:
         self.specs = specs
-        self.arrays: dict[int, NDArray] = {}
-        """This rank's gradients after `stage`, and later the sums."""
         self._parameters = parameters
+        self._held: dict[int, NDArray | Rows] = {}
 
     def stage(self, summed: Collection[int]) -> None:
         for index in self.specs:
             parameter = self._parameters[index]
             if not internals.gradient_arrays(parameter):
                 self.zero(index)
-                continue
-            first, *others = (
-                parameter.list_grad()[:1]
-                if index in summed
-                else internals.written_gradients(parameter)
-            )
-            parts = [first.copy(), *(other.as_in_context(first.context) for other in others)]
-            self.arrays[index] = functools.reduce(operator.add, parts)
+            elif index in summed:
+                self._held[index] = parameter.list_grad()[0]
+            else:
+                first, *others = internals.written_gradients(parameter)
+                self._held[index] = sum((g.as_in_context(first.context) for g in others), first)
 
-    def zero(self, index: int) -> None:
-        self.put(index, Rows(np.zeros(0, np.int64), np.zeros(0)))
+    def rows(self, index: int) -> Rows:
+        if not isinstance(held := self._held[index], Rows):
+            self._held[index] = held = read_rows(held)
+        return held
+
+    def array(self, index: int, ctx: mx.Context) -> NDArray:
+        """A new one, which an optimizer may overwrite."""
+        if not isinstance(held := self._held[index], Rows):
+            return held.copyto(ctx)
+        return row_sparse(*held, self.specs[index].shape).as_in_context(ctx)
 
     def put(self, index: int, rows: Rows) -> None:
-        spec, ctx = self.specs[index], self._parameters[index].list_ctx()[0]
-        self.arrays[index] = sparse_array(rows, spec.shape, spec.dtype, ctx)
+        with np.errstate(over="ignore"):  # too large for float16: the step reports it
+            values = rows.values.astype(self.specs[index].dtype, copy=False)
+        self._held[index] = Rows(rows.ids, values)
 
-    def checksum(self, start: int) -> int:
-        parts = (part for index in self.specs for part in read_rows(self.arrays[index]))
-        return functools.reduce(
-            lambda so_far, part: zlib.crc32(part.tobytes(), so_far), parts, start
-        )
+    def zero(self, index: int) -> None:
+        self.put(index, Rows(np.zeros(0, np.int64), np.zeros((0, *self.specs[index].shape[1:]))))
+
+    def squared_norm(self, param_indices: Collection[int]) -> float:
+        total = 0.0
+        for index in (index for index in self.specs if index in param_indices):
+            held = self._held[index]
+            if isinstance(held, Rows) or held.context.device_type == "cpu":
+                total += float(np.square(self.rows(index).values, dtype=np.float64).sum())
+            else:
+                total += mx.nd.norm(held.astype("float32", copy=False)).asnumpy().item() ** 2
+        return total
+
+    def checksum(self, so_far: int) -> int:
+        for part in (part for index in self.specs for part in self.rows(index)):
+            so_far = zlib.crc32(part.tobytes(), so_far)
+        return so_far

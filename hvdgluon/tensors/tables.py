@@ -9,7 +9,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors.parameters import Hook, whole_weight
-from hvdgluon.tensors.rows import Rows, sparse_array
+from kvstore.native import row_sparse
 
 
 class Table(Hook):
@@ -67,8 +67,8 @@ class Table(Hook):
         last = parameter.shape[0] - 1  # Embedding clips its indices too
         ids = np.unique(row_id.asnumpy().astype(np.int64).clip(0, last))
         with mx.autograd.pause():
-            values = self._fetch(ids) if len(ids) else np.zeros(0)
-            rows = sparse_array(Rows(ids, values), parameter.shape, parameter.dtype, mx.cpu())
+            values = self._fetch(ids) if len(ids) else np.zeros(0, self._dtype)
+            rows = row_sparse(ids, values, parameter.shape)
             for array in out if isinstance(out, list) else [out]:
                 rows.copyto(array)
 

@@ -67,6 +67,12 @@ def fit(world, sparse_weight, optimizer, accumulate=1, **extra):
     return train(world, net, world.trainer(net, optimizer, accumulate=accumulate, **extra), data)
 
 
+def many_rows(world, sparse_weight):
+    """Too many for one round."""
+    net = Recommender(world, sparse_weight, rows=5000)
+    return train(world, net, world.trainer(net, ADAM), clicks([3000] * 3, rows=5000))
+
+
 def clipped(world, sparse_weight):
     net = Recommender(world, sparse_weight)
     if not world.is_reference:
@@ -162,6 +168,9 @@ SCENARIOS = {
     "sgd": lambda world, kind: fit(world, kind, SGD),
     "adam": lambda world, kind: fit(world, kind, ADAM),
     "adagrad": lambda world, kind: fit(world, kind, ("adagrad", {"eps": 1e-4})),
+    "not_lazy": lambda world, kind: fit(world, kind, ("sgd", {**SGD[1], "lazy_update": False})),
+    "rmsprop": lambda world, kind: fit(world, kind, ("rmsprop", {"epsilon": 1e-4})),
+    "many_rows": many_rows,
     "nadam": lambda world, kind: fit(world, kind, ("nadam", ADAM[1])),
     "accumulated": lambda world, kind: fit(world, kind, SGD, accumulate=2),
     "clipped": clipped,

@@ -11,6 +11,7 @@ from hvdgluon.comm.link import link_of
 from hvdgluon.optim.device import DeviceOptimizer
 from hvdgluon.optim.flat import FlatOptimizer
 from hvdgluon.optim.fused import FusedOptimizer, is_fusable
+from hvdgluon.optim.fused_rows import FusedRowsOptimizer
 from hvdgluon.optim.plain import PlainOptimizer
 from hvdgluon.optim.settings import updates_rows_apart
 from hvdgluon.tensors.device import DeviceBuffer
@@ -63,8 +64,7 @@ def choose_strategy(
         return WholeTensorStrategy(context, buffer, client, options.clip_norm)
 
     if can.engine_takes_device and not options.compression and not options.shared_memory:
-        reducer = _between_devices(context, layout)
-        return _with_operators(context, options, reducer)
+        return _on_workers(context, options, _between_devices(context, layout), fused=False)
     fused = can.fusable and can.on_one_cpu and can.on_host
     # The device's operators are slower on a CPU, but unlike the plain path they can be queued.
     on_device = not can.on_host or (between_hosts and not fused and not layout.sparse)
@@ -78,13 +78,7 @@ def choose_strategy(
         if not between_hosts:  # nothing can arrive early
             layout = Layout(specs, rows_apart=True)
         reducer = _on_host(context, options, layout, on_device, memory[:local_size])
-    if not fused:
-        return _with_operators(context, options, reducer)
-    count, states = len(context.parameters), memory and memory[local_size:]
-    optimizer: FlatOptimizer = FusedOptimizer(
-        context.optimizer, layout, reducer.work, count, reducer.host_group, states
-    )
-    return WorkerStrategy(context, reducer, optimizer, options.clip_norm)
+    return _on_workers(context, options, reducer, fused, memory and memory[local_size:])
 
 
 def _abilities(context: TrainerContext, layout: Layout) -> _Abilities:
@@ -110,17 +104,31 @@ def _device(context: TrainerContext, layout: Layout) -> mx.Context:
     return max(contexts, key=lambda ctx: ctx.device_type == "gpu", default=mx.cpu())
 
 
-def _with_operators(context: TrainerContext, options: Options, reducer: Reducer) -> WorkerStrategy:
+def _on_workers(
+    context: TrainerContext,
+    options: Options,
+    reducer: Reducer,
+    fused: bool,
+    shared_state: Sequence[np.ndarray] | None = None,
+) -> WorkerStrategy:
     buffer, client = reducer.buffer, context.group.backend.own_servers
-    tables = [
-        spec for spec in buffer.layout.sparse.values() if client and _suits_servers(context, spec)
-    ]
-    optimizer = (
-        DeviceOptimizer(context.optimizer, buffer, tables)
-        if isinstance(buffer, DeviceBuffer)
-        else PlainOptimizer(context.optimizer, buffer.layout, buffer.flat, tables)
-    )
-    optimizer.sparse = buffer.rows.arrays
+    layout, count = buffer.layout, len(context.parameters)
+    tables = [spec for spec in layout.sparse.values() if client and _suits_servers(context, spec)]
+    optimizer: FlatOptimizer
+    if fused:
+        parts = (context.optimizer, layout, reducer.work, count, reducer.host_group, shared_state)
+        optimizer = (
+            FusedRowsOptimizer(buffer.rows, tables, *parts)
+            if layout.sparse
+            else FusedOptimizer(*parts)
+        )
+    else:
+        optimizer = plain = (
+            DeviceOptimizer(context.optimizer, buffer, tables)
+            if isinstance(buffer, DeviceBuffer)
+            else PlainOptimizer(context.optimizer, layout, buffer.flat, tables)
+        )
+        plain.sparse = buffer.rows
     common = (context, reducer, optimizer, options.clip_norm)
     if client and tables:
         return TableStrategy(client, [spec.param_index for spec in tables], *common)

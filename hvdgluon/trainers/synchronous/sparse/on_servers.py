@@ -18,7 +18,7 @@ from hvdgluon.optim.flat import stays_finite
 from hvdgluon.optim.model import detached
 from hvdgluon.optim.state import StateDict, States, configure, map_arrays
 from hvdgluon.tensors.optimizers import update_counts
-from hvdgluon.tensors.rows import Rows, read_rows
+from hvdgluon.tensors.rows import Rows
 from hvdgluon.tensors.tables import Table
 from hvdgluon.trainers import servers
 from hvdgluon.trainers.stats import Stats
@@ -86,7 +86,7 @@ class TableStrategy(WorkerStrategy):
         if not all(self._tables[i].is_served_by(r.pull) for i, r in self._remotes.items()):
             flags |= Flag.EDITED_WEIGHTS
         for index in self._tables.keys() & param_indices if self._clip_norm is None else ():
-            self._own[index] = read_rows(rows.arrays[index])
+            self._own[index] = rows.rows(index)
             rows.zero(index)
             if not stays_finite(self._own[index].values, self._context.group.size):
                 flags |= Flag.NOT_FINITE
@@ -116,7 +116,7 @@ class TableStrategy(WorkerStrategy):
         self._configure(counts_before, leads)
         is_summed = update.already_summed or self._clip_norm is not None
         for index in sorted(self._tables.keys() & update.param_indices):
-            rows = self._own.get(index) or read_rows(self.buffer.rows.arrays[index])
+            rows = self._own.get(index) or self.buffer.rows.rows(index)
             self._remotes[index].push(rows if leads or not is_summed else _NO_ROWS)
         self._context.stats.communicate_seconds += time.perf_counter() - started
         return True

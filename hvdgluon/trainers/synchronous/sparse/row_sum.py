@@ -1,15 +1,19 @@
-"""The sum of the ranks' sparse gradients, in two rounds: the row numbers, then the rows."""
+"""The sum of the ranks' sparse gradients, in two rounds: the row numbers, then the rows.
+
+Where there are few rows, a round costs more than its bytes, and both go in one.
+"""
 
 import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from hvdgluon.tensors.rows import Rows, SparseGradients, read_rows
+from hvdgluon.tensors.rows import Rows, SparseGradients
 from hvdgluon.trainers.base import TrainerContext
 from kvstore import trace
 
 _EXACT = 1 << 24  # float32 holds every whole number below it
+_FEW_VALUES = 1 << 13
 
 
 class RowSum:
@@ -25,36 +29,59 @@ class RowSum:
     def begin(self, param_indices: Collection[int]) -> int:
         """Returns this rank's number of rows, which `finish` needs of all ranks."""
         chosen = [i for i in self._first_rows if i in param_indices and self._group.size > 1]
-        self._own = {index: read_rows(self._gradients.arrays[index]) for index in chosen}
+        self._own = {index: self._gradients.rows(index) for index in chosen}
         return sum(len(rows.ids) for rows in self._own.values())
 
     def finish(self, row_counts: Sequence[int], call: str) -> None:
         """Replace the gradients that `begin` has chosen with their sums."""
-        if not self._own:
+        if not self._own or not any(row_counts):
             return
-        touched = np.unique(self._gather_ids(row_counts, call))
-        ids, shapes = {}, {}
-        for index in self._own:
-            first, (length, *row) = self._first_rows[index], self._gradients.specs[index].shape
-            ids[index] = touched[slice(*np.searchsorted(touched, [first, first + length]))] - first
-            shapes[index] = (len(ids[index]), *row)
-        sizes = list(map(math.prod, shapes.values()))
-        flat = np.zeros(sum(sizes), np.float32)
-        parts = zip(shapes.items(), np.split(flat, np.cumsum(sizes)), strict=False)
-        sums = {index: Rows(ids[index], part.reshape(shape)) for (index, shape), part in parts}
-        for index, own in self._own.items():
-            sums[index].values[np.searchsorted(ids[index], own.ids)] = own.values
-        self._sum(flat, "rows", call)
+        widest = max(math.prod(spec.shape[1:]) for spec in self._gradients.specs.values())
+        if sum(row_counts) * widest <= _FEW_VALUES:
+            all_ids, all_values = self._gather(row_counts, widest, call)
+            _, sums = self._zero_sums(all_ids)
+            for index, (ids, values) in sums.items():
+                own_ids, chosen = self._rows_of(index, all_ids)
+                matrix = values.reshape(len(ids), math.prod(values.shape[1:]))
+                addends = all_values[chosen, : matrix.shape[1]]
+                with np.errstate(all="ignore"):  # the step reports a sum that is not finite
+                    np.add.at(matrix, np.searchsorted(ids, own_ids), addends)
+        else:
+            flat, sums = self._zero_sums(self._gather(row_counts, 0, call)[0])
+            for index, (ids, values) in sums.items():
+                values[np.searchsorted(ids, self._own[index].ids)] = self._own[index].values
+            self._sum(flat, "rows", call)
         for index, rows in sums.items():
             self._gradients.put(index, rows)
 
-    def _gather_ids(self, row_counts: Sequence[int], call: str) -> np.ndarray:
-        own = np.concatenate([rows.ids + self._first_rows[i] for i, rows in self._own.items()])
-        digits = np.zeros((sum(row_counts), 2), np.float32)
+    def _rows_of(self, index: int, all_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Those of one table, by its own numbers, and a mask of their places."""
+        ids = all_ids - self._first_rows[index]
+        chosen = (ids >= 0) & (ids < self._gradients.specs[index].shape[0])
+        return ids[chosen], chosen
+
+    def _zero_sums(self, all_ids: np.ndarray) -> tuple[np.ndarray, dict[int, Rows]]:
+        """One buffer, and in it a row for each that some rank has touched."""
+        ids = {index: np.unique(self._rows_of(index, all_ids)[0]) for index in self._own}
+        shapes = [(len(ids[index]), *self._gradients.specs[index].shape[1:]) for index in ids]
+        ends = np.cumsum(list(map(math.prod, shapes)))
+        flat = np.zeros(ends[-1], np.float32)
+        parts = map(np.reshape, np.split(flat, ends[:-1]), shapes)
+        return flat, {index: Rows(ids[index], part) for index, part in zip(ids, parts, strict=True)}
+
+    def _gather(
+        self, row_counts: Sequence[int], width: int, call: str
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """All ranks' row numbers and, unless `width` is 0, their rows."""
+        lines = np.zeros((sum(row_counts), 2 + width), np.float32)
         start = sum(row_counts[: self._group.rank])
-        digits[start : start + len(own)] = np.stack(np.divmod(own, _EXACT), axis=1)
-        self._sum(digits.reshape(-1), "row numbers", call)
-        return digits.astype(np.int64) @ [_EXACT, 1]
+        for index, (ids, values) in self._own.items():
+            own, start = lines[start : start + len(ids)], start + len(ids)
+            own[:, 0], own[:, 1] = np.divmod(ids + self._first_rows[index], _EXACT)
+            if width and len(ids):
+                own[:, 2 : 2 + values[0].size] = values.reshape(len(ids), -1)
+        self._sum(lines.reshape(-1), "rows" if width else "row numbers", call)
+        return lines[:, :2].astype(np.int64) @ [_EXACT, 1], lines[:, 2:]
 
     def _sum(self, values: np.ndarray, name: str, call: str) -> None:
         with trace.span("exchange", name, bytes=values.nbytes):
