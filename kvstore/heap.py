@@ -1,4 +1,7 @@
-"""ps-lite allocates a buffer for each message. Fresh pages cost more than filling them does."""
+"""MXNet allocates anew for each operator's output, and ps-lite for each message.
+
+Fresh pages cost more than filling them does.
+"""
 
 import ctypes
 
@@ -7,7 +10,7 @@ _THREAD_HEAP_BYTES = 64 << 20
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse message buffers, instead of returning them to the kernel at each step."""
+    """Have glibc reuse freed memory, instead of returning it to the kernel at each step."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)

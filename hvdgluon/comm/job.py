@@ -21,6 +21,7 @@ from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.exits import leave_at_exit
 from hvdgluon.storage.codec import Labelled, read
+from kvstore.heap import keep_freed_memory
 
 SYNCHRONOUS_MODES = ("dist_sync", "dist", "dist_device_sync", "dist_sync_device")
 _TIMEOUT_VARIABLE = "HVDGLUON_TIMEOUT_SECONDS"
@@ -164,6 +165,7 @@ def _default_timeout() -> float:
 def _join(mode: str, timeout: float) -> Group:
     stall_log = RendezvousStallLog() if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ else StallLog()
     rank = os.environ.get("HOROVOD_RANK") or os.environ.get("HVDGLUON_RANK") or "0"
+    keep_freed_memory()
     watchdog = Watchdog(timeout, stall_log, int(rank))
     with watchdog.during("init"):
         backend = _start_backend(mode, timeout)

@@ -127,5 +127,5 @@ def _whole(param: gluon.Parameter) -> mx.nd.NDArray:
 
 
 if __name__ == "__main__":
-    keep_freed_memory()  # our kvstore client does, which would speed up its runs' compute alone
+    keep_freed_memory()  # init() does, which would speed up the compute of our runs alone
     Rank(Workspace(Path(sys.argv[1]))).train()
