@@ -16,3 +16,9 @@ def keep_freed_memory() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
         mallopt(_M_TOP_PAD, _THREAD_HEAP_BYTES)  # or a thread's heap is unmapped once it is empty
+
+
+def release_freed_memory() -> None:
+    """For the end of one-off work, such as initialising and comparing weights."""
+    if malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        malloc_trim(0)

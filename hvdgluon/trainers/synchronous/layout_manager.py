@@ -22,6 +22,7 @@ from hvdgluon.trainers.synchronous.accumulator import Accumulator
 from hvdgluon.trainers.synchronous.choose import choose_strategy
 from hvdgluon.trainers.synchronous.options import Options
 from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
+from kvstore.heap import release_freed_memory
 
 
 class LayoutManager:
@@ -74,6 +75,7 @@ class LayoutManager:
         ):
             context.noise_seed = group.broadcast(draw_seed(), leader, call)
         self.lay_out()
+        release_freed_memory()
 
     def check_drift(self, call: str) -> None:
         period = self._options.check_drift

@@ -1,7 +1,10 @@
 """Whether a step should return at once. That has a cost, so it needs something to hide."""
 
+import operator
 import os
 import time
+from collections import deque
+from typing import NamedTuple
 
 from hvdgluon.data.activity import data_seconds
 from hvdgluon.errors import UsageError
@@ -17,11 +20,20 @@ _SECONDS_TO_QUEUE_A_PARAMETER = 0.0001  # a script's forward and backward calls 
 _STEPS_BETWEEN_LOOKS = 100
 
 
-def gains_from_overlap(step: float, pause: float, param_count: int, has_network: bool) -> bool:
-    """`step` is the seconds until the update is done, and `pause` those until the next call."""
+class _Clocks(NamedTuple):
+    wall: float
+    process: float
+    thread: float
+
+    @classmethod
+    def now(cls) -> "_Clocks":
+        return cls(time.perf_counter(), time.process_time(), time.thread_time())
+
+
+def gains_from_overlap(step: float, other_work: float, has_network: bool) -> bool:
+    """`step` is the seconds until the update is done. `other_work` could go on meanwhile."""
     if has_network:
         return step > _SHORT_SECONDS
-    other_work = pause - param_count * _SECONDS_TO_QUEUE_A_PARAMETER
     return step > _LONG_SECONDS or min(step, other_work) > _SHORT_SECONDS
 
 
@@ -38,24 +50,27 @@ class Pace:
         self._has_network = len(context.group.hosts.leaders) > 1
         self._returned = self._weights_released = time.perf_counter()
         self._data_seconds = data_seconds()
-        self._has_blocked = False
-        self._pauses = (0.0, 0.0)
+        self._after_blocking: _Clocks | None = None
+        self._other_work = deque([0.0], maxlen=4)
         self._step_seconds = 0.0
+        self._has_second_core = len(os.sched_getaffinity(0)) > 1
 
     def note_call(self) -> None:
         self._called = time.perf_counter()
-        if self._has_blocked:  # after a queued step, the script may have waited for that step
-            self._pauses = (self._pauses[1], self._called - self._returned)
+        if self._after_blocking:  # after a queued step, the script may have waited for that step
+            self._other_work.append(self._other_work_since(self._after_blocking))
         loading, self._data_seconds = data_seconds() - self._data_seconds, data_seconds()
         self._compute_start = max(self._returned + loading, self._weights_released)
 
     def note_return(self, backward_end: float | None) -> None:
         """A queued step passes None, and later calls `note_end`."""
         self._returned = time.perf_counter()
-        self._has_blocked = backward_end is not None
+        self._after_blocking = None
         trace.add("step", "step", self._called, self._returned)
         if backward_end is not None:
             self.note_end(backward_end, self._returned)
+            if self._step_seconds > _SHORT_SECONDS:  # the CPU clocks are system calls
+                self._after_blocking = _Clocks.now()
 
     def note_end(self, backward_end: float, weights_released: float) -> None:
         trace.add("compute", "forward and backward", self._compute_start, backward_end)
@@ -65,8 +80,13 @@ class Pace:
             return
         # One long time may be chance, so the shorter of two counts.
         seconds = self._step_seconds if self._has_network else min(before, self._step_seconds)
-        looks = self._stats.steps % _STEPS_BETWEEN_LOOKS == 0  # a blocking step shows the pause
-        pause = 0.0 if looks else min(self._pauses)
-        self.wants_overlap = is_on_gpu(self._parameters[0]) or gains_from_overlap(
-            seconds, pause, len(self._parameters), self._has_network
-        )
+        looks = self._stats.steps % _STEPS_BETWEEN_LOOKS == 0  # by way of a blocking step
+        other_work = 0.0 if looks else min(self._other_work)
+        gains = gains_from_overlap(seconds, other_work, self._has_network)
+        self.wants_overlap = gains or is_on_gpu(self._parameters[0])
+
+    def _other_work_since(self, start: _Clocks) -> float:
+        """The time in which the process slept or, with a core for it, the script computed."""
+        wall, process, thread = map(operator.sub, _Clocks.now(), start)
+        computed = thread - len(self._parameters) * _SECONDS_TO_QUEUE_A_PARAMETER
+        return max(wall - process, computed if self._has_second_core else 0.0)
