@@ -40,27 +40,31 @@ class ChunkedArray:
         servers = len({chunk.server for chunk in chunks})
         lanes = [native.as_ndarray(values) for _ in range(min(len(chunks), _IN_FLIGHT * servers))]
         self.lanes = lanes
+        self._only_pushed = False
         self._parts = [lanes[i % len(lanes)][c.start : c.stop] for i, c in enumerate(chunks)]
         if new:
             self._store.init([self.keys[i] for i in new], [self._parts[i] for i in new])
 
     def push(self) -> None:
         self._store.push(self.keys, self._parts)
+        self._only_pushed = True
 
     def pull(self) -> None:
         self._store.pull(self.keys, out=self._parts)
+        self._only_pushed = False
 
     def push_and_pull(self) -> None:
         self._store.pushpull(self.keys, self._parts)
+        self._only_pushed = False
 
     def wait(self) -> None:
+        """Waiting for a reader, as a push is, costs two more hand-offs between threads."""
         for lane in self.lanes:
-            native.wait_to_write(lane)
-
-    def wait_for_pull(self) -> None:
-        """Enough if the last transfer has pulled, and quicker than `wait`."""
-        for lane in self.lanes:
-            lane.wait_to_read()
+            if self._only_pushed:
+                native.wait_to_write(lane)
+            else:
+                lane.wait_to_read()
+        self._only_pushed = False
 
 
 class Client:

@@ -27,7 +27,7 @@ class _Round(Channel):
         self._array.push_and_pull()
 
     def wait(self) -> None:
-        self._array.wait_for_pull()
+        self._array.wait()
 
 
 class _RoundWithBarrier(_Round):
