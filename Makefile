@@ -15,8 +15,8 @@ setup: .venv/.ready
 compare: setup
 	$(IN_VENV) hvdgluon compare $(or $(ARGS),--model cnn --batch-size 256 --epochs 15)
 
-# Two files at a time. A file stays whole, because its tests share jobs.
-PYTEST := $(IN_VENV) pytest --numprocesses 2 --dist loadfile
+# Two groups at a time. tests/conftest.py keeps together the tests that share a job.
+PYTEST := $(IN_VENV) pytest --numprocesses 2 --dist loadgroup
 
 test: setup
 	$(PYTEST) -m "not system" $(ARGS)

@@ -34,6 +34,14 @@ _NOT_OURS = ("PYTEST_", "KMP_", "LD_LIBRARY_PATH", "QT_QPA_", "PYGAME_")
 _SECONDS_TO_EXIT = 3
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests may share jobs, so they go to one worker unless they name another group."""
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
+
+
 def _live_processes():
     me = psutil.Process()
     descendants = set(me.children(recursive=True))

@@ -171,7 +171,9 @@ def reference(case, size):
 
 def with_marks(setting_name, *others):
     marks = [pytest.mark.system] * bool(SETTINGS[setting_name].lab_hosts)
-    return pytest.param(setting_name, *others, marks=marks)
+    return pytest.param(
+        setting_name, *others, marks=[*marks, pytest.mark.xdist_group(setting_name)]
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import pytest
 from conformance.world import World, batches, mlp
@@ -49,6 +50,37 @@ def test_a_failing_worker_ends_the_job(backend, fault, status, words):
         run_job(spec, output=lambda line: None, timeout=60)
     assert (caught.value.role, caught.value.rank, caught.value.status) == ("worker", 1, status)
     assert "the fault fires" in caught.value.last_lines
+
+
+DIES_IN_A_QUEUED_STEP = """
+import os, signal
+import hvdgluon as hg
+from conformance.overlap import GATE, gated_backward
+from conformance.world import World, batches, mlp
+
+world = World(2, None, {})
+net = world.initialize(mlp())
+trainer = world.trainer(net)
+world.train(net, trainer)
+if world.rank == 1:
+    GATE.clear()
+trainer.step(gated_backward(world, net, batches()[0]))
+if world.rank == 1:
+    os.kill(os.getpid(), signal.SIGKILL)
+trainer.step(0)
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "shared"), [("horovod", "0"), ("horovod", "1"), ("kvstore", "0")]
+)
+def test_a_peer_that_is_lost_after_step_has_returned_ends_the_job(backend, shared):
+    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ["PYTHONPATH"]])
+    env = {"HVDGLUON_OVERLAP": "1", "HVDGLUON_SHARED_MEMORY": shared, "PYTHONPATH": path}
+    spec = JobSpec([sys.executable, "-c", DIES_IN_A_QUEUED_STEP], 2, backend, env=env)
+    with pytest.raises(ProcessFailedError, match="SIGKILL") as caught:
+        run_job(spec, output=lambda line: None, timeout=60)
+    assert (caught.value.role, caught.value.rank) == ("worker", 1)
 
 
 @pytest.mark.parametrize("backend", ["horovod", "kvstore"])

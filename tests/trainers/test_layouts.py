@@ -28,11 +28,28 @@ def test_runs_cover_the_chosen_values_and_no_others(layout, chosen):
     assert covered == sum(spec.size for spec in layout.specs if spec.param_index in chosen)
 
 
-@given(layouts, st.integers(1, 500))
-def test_buckets_tile_the_buffer(layout, limit):
-    starts, stops = zip(*layout.buckets(limit), strict=True)
-    assert [0, *stops] == [*starts, layout.length]
-    assert all(0 < stop - start <= limit for start, stop in layout.buckets(limit))
+@given(layouts, st.integers(1, 500), st.booleans())
+def test_buckets_hold_whole_parameters_and_messages_tile_them(layout, size, rows_apart):
+    layout = Layout(layout.specs, size, rows_apart)
+    assert [i for bucket in layout.buckets for i in bucket.param_indices] == list(layout.segments)
+    assert layout.segments.keys() | layout.sparse.keys() == layout.spec_by_index.keys()
+    for start, stop, indices in layout.buckets:
+        assert start == layout.segments[indices[0]].start
+        assert layout.segments[indices[-1]].end <= stop
+    edges = [0, *(message.stop for message in layout.messages)]
+    assert edges == [*(message.start for message in layout.messages), layout.length]
+    for number, start, stop in layout.messages:
+        assert layout.buckets[number].start <= start < stop <= layout.buckets[number].stop
+        assert stop - start <= 1.5 * size + 1
+
+
+@given(st.integers(1, 10**9), st.integers(1, 1000), st.integers(1, 9))
+def test_a_table_is_split_evenly_into_keys_that_fit(rows, width, servers):
+    shards = placement.split_rows(rows, width, servers)
+    assert [0, *(s.stop for s in shards)] == [*(s.start for s in shards), rows]
+    sizes = [shard.stop - shard.start for shard in shards]
+    assert 0 < min(sizes) >= max(sizes) - 1 and max(sizes) * (4 * width + 12) <= 2**31
+    assert len({shard.server for shard in shards}) == min(servers, rows)
 
 
 @given(st.integers(40, 5000) | st.integers(40, 10**8), st.integers(1, 40), st.floats(1e5, 1e11))

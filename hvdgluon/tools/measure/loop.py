@@ -8,6 +8,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.tools.measure.laps import Recorder
 from hvdgluon.tools.measure.trainers import JoinedTrainer
+from kvstore import trace
 
 
 def straggle(since: float, slowdown: float, delay: float = 0) -> None:
@@ -49,6 +50,7 @@ class Loop:
     def step(self, x: NDArray, y: NDArray, *, slowdown: float = 1, delay: float = 0) -> NDArray:
         """Returns the loss, once it can be read."""
         self.recorder.add_data(time.perf_counter() - self._lap_began)
+        trace.add("data", "data", self._lap_began, time.perf_counter())
         # A straggler must not multiply the step before. And without an update nothing makes this
         # pass wait for the last backward pass, which would fall further and further behind.
         if not self._waits_for_all and (slowdown > 1 or self.joined.trainer is None):

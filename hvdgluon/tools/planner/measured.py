@@ -111,7 +111,7 @@ def _reference(results: Results) -> RunResult | None:
 
 def _table_bytes(results: Results) -> tuple[int, float]:
     """Of the tables, and of the rows that one sample touches. Zero where the file does not say."""
-    return getattr(results, "sparse_bytes", 0) or 0, getattr(results, "touched_bytes", 0) or 0
+    return results.sparse_bytes or 0, results.touched_bytes or 0
 
 
 def from_results(results: Results, largest_layer: float) -> Measured:

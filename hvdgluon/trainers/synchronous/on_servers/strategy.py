@@ -24,6 +24,7 @@ from hvdgluon.trainers.synchronous.on_servers.commands import Action, ServerComm
 from hvdgluon.trainers.synchronous.reducers import EngineReducer
 from hvdgluon.trainers.synchronous.strategy import Update, UpdateStrategy
 from hvdgluon.trainers.synchronous.transfers import Peers, Uncompressed
+from kvstore import trace
 from kvstore.client import Client, ServerError
 from kvstore.server import Service
 
@@ -78,6 +79,7 @@ class ServerStrategy(UpdateStrategy):
         applied = self._update(update)
         self._told["counts"] = dict(update_counts(self._context.optimizer))
         self._context.stats.communicate_seconds += time.perf_counter() - started
+        trace.add("exchange", "update on the servers", started, time.perf_counter())
         return applied
 
     def state_dict(self) -> StateDict:

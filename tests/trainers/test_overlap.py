@@ -1,0 +1,171 @@
+"""The parts of a queued step that need no job. tests/conformance/overlap.py has the rest."""
+
+import subprocess
+import sys
+
+import mxnet as mx
+import numpy as np
+import pytest
+from conformance.world import backward, batches, mlp, weights
+from hypothesis import given
+from hypothesis import strategies as st
+
+import hvdgluon as hg
+from hvdgluon.comm.link import Link
+from hvdgluon.errors import JobError
+from hvdgluon.optim.fused import FusedOptimizer
+from hvdgluon.optim.undo import Undo
+from hvdgluon.tensors.holds import Hold, alias
+from hvdgluon.tensors.layout import Layout, Message, TensorSpec
+from hvdgluon.trainers.stats import Stats
+from hvdgluon.trainers.synchronous.compression.powersgd import PowerSGD
+from hvdgluon.trainers.synchronous.overlap.pace import gains_from_overlap
+from hvdgluon.trainers.synchronous.overlap.schedule import VERDICT, message_size, plan_order
+from hvdgluon.trainers.synchronous.transfers import Peers
+
+
+def equal_messages(count):
+    return [Message(number, number, number + 1) for number in range(count)]
+
+
+def test_the_first_layers_go_ahead_once_backward_has_reached_them():
+    # Backward makes a bucket each second, and the link needs 1.6.
+    order = plan_order(equal_messages(8), list(range(-7, 1)), 1.6)
+    assert order == [0, 1, 3, 4, 6, VERDICT, 7, 5, 2]
+
+
+def test_a_fast_link_takes_the_order_of_backward():
+    assert plan_order(equal_messages(3), [-2, -1, 0], 0.1) == [0, 1, VERDICT, 2]
+
+
+def test_urgency_follows_the_measured_times_and_not_the_layout():
+    """As for a tied embedding, whose gradient is complete last wherever it was declared."""
+    assert plan_order(equal_messages(3), [0, -2, -1], 5) == [1, VERDICT, 0, 2]
+
+
+@given(st.lists(st.tuples(st.floats(-9, 0), st.integers(1, 4)), min_size=1), st.floats(0, 9))
+def test_an_order_has_each_message_once_and_the_verdict_before_any_wait_for_it(buckets, rate):
+    messages = [Message(n, 0, 1) for n, (_, count) in enumerate(buckets) for _ in range(count)]
+    times = [time for time, _ in buckets]
+    order = plan_order(messages, times, rate)
+    assert sorted(order) == [VERDICT, *range(len(messages))]
+    later = [times[messages[number].bucket] for number in order[order.index(VERDICT) + 1 :]]
+    assert later == sorted(later, reverse=True) and later[0] == max(times)
+
+
+def test_messages_grow_with_the_link_and_its_latency():
+    slow, fast, far = Link(0.001, 1e-6), Link(0.001, 3e-8), Link(0.02, 1e-6)
+    sizes = [message_size(10**6, link) for link in (slow, far, fast)]
+    assert sizes == [1 << 14, 1 << 17, 1 << 19]
+    assert message_size(10**8, slow) >= 10**8 / 400
+
+
+@pytest.mark.parametrize(
+    ("step", "other_work", "has_network", "gains"),
+    [
+        (0.003, 0.3, False, False),
+        (0.05, 0.0, False, False),
+        (0.05, 0.02, False, True),
+        (0.6, 0.0, False, True),
+        (0.02, 0.0, True, True),
+    ],
+)
+def test_a_step_is_queued_only_with_something_to_hide(step, other_work, has_network, gains):
+    assert gains_from_overlap(step, other_work, has_network) == gains
+
+
+def test_undo_keeps_what_the_script_has_changed_since():
+    scheduler = mx.lr_scheduler.FactorScheduler(1, 0.5, base_lr=1)
+    optimizer = mx.optimizer.Nadam(learning_rate=1, lr_scheduler=scheduler)
+    update, weight = mx.optimizer.get_updater(optimizer), mx.nd.ones(2)
+    update(0, mx.nd.ones(2), weight)
+    before = optimizer.m_schedule
+    undo = Undo(optimizer)
+    with undo.recording():
+        update([0, 1], [mx.nd.ones(2)] * 2, [weight, weight.copy()])
+    optimizer.wd = 0.5
+    undo.apply()
+    assert (optimizer.num_update, optimizer._index_update_count) == (1, {0: 1})
+    assert (optimizer.m_schedule, optimizer.learning_rate, optimizer.wd) == (before, 1, 0.5)
+
+
+def test_a_hold_keeps_later_operators_waiting_for_what_is_written_meanwhile():
+    array = mx.nd.ones(3)
+    hold = Hold([array])
+    doubled = array * 2
+    assert hold.wait()
+    same = alias(array)
+    same[:] = np.arange(3)
+    same.wait_to_read()
+    hold.release()
+    assert doubled.asnumpy().tolist() == [0, 2, 4]
+
+
+def test_weights_of_a_step_that_fails_in_the_background_cannot_be_read(monkeypatch):
+    monkeypatch.setenv("HVDGLUON_OVERLAP", "1")
+    net = mlp()
+    net.initialize()
+    trainer = hg.Trainer(net.collect_params(), "sgd")
+
+    def lose_peer(*_):
+        raise JobError("Lost rank 1")
+
+    for step, batch in enumerate(batches([4, 4])):
+        if step:
+            monkeypatch.setattr(FusedOptimizer, "update_bucket", lose_peer)
+        backward(net, *batch)
+        trainer.step(4)
+    with pytest.raises(JobError, match="Lost rank 1"):
+        weights(net)
+    with pytest.raises(JobError, match="Lost rank 1"):
+        trainer.step(4)
+
+
+def test_a_wrong_overlap_setting_is_refused(monkeypatch):
+    monkeypatch.setenv("HVDGLUON_OVERLAP", "yes")
+    net = mlp()
+    net.initialize()
+    with pytest.raises(ValueError, match="HVDGLUON_OVERLAP must be 0, 1 or unset"):
+        hg.Trainer(net.collect_params(), "sgd")
+
+
+def test_a_script_may_end_while_its_last_step_is_under_way(monkeypatch):
+    script = """
+import atexit, hvdgluon as hg
+from mxnet import autograd, gluon, nd
+net = gluon.nn.Dense(2000, in_units=2000)
+net.initialize()
+trainer = hg.Trainer(net.collect_params(), "sgd")
+atexit.register(lambda: print(trainer.stats["steps"]))
+for _ in range(3):
+    with autograd.record():
+        loss = net(nd.ones((500, 2000)))
+    loss.backward()
+    trainer.step(1)
+"""
+    monkeypatch.setenv("HVDGLUON_OVERLAP", "1")
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # so that the update uses its thread pool
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (ran.returncode, ran.stdout, ran.stderr) == (0, "3\n", "")
+
+
+def test_stats_count_the_wait_for_data_since_the_trainer_was_built():
+    loader = hg.DataLoader(list(range(8)), batch_size=2)
+    assert len(list(loader)) == 4
+    net = mlp()
+    net.initialize()
+    trainer = hg.Trainer(net.collect_params(), "sgd")
+    assert trainer.stats["data_seconds"] == 0
+    assert len(list(loader)) == 4
+    assert trainer.stats["data_seconds"] > 0
+
+
+def test_a_first_release_residual_with_a_table_in_it_is_taken_over():
+    specs = [TensorSpec(0, (9, 2), "float32", True), TensorSpec(1, (30, 30), "float32", False)]
+    stored, layout = Layout(specs), Layout(specs, rows_apart=True)
+    residual = np.zeros(stored.length, np.float32)
+    stored.segments[1].values(residual)[:] = np.arange(30)
+    peers = Peers(hg.comm.job.solo_group().backend, [0], Stats())
+    transfer = PowerSGD(peers, layout, np.zeros(layout.length, np.float32), rank=1)
+    transfer.take_over({"residual": residual})
+    assert (layout.segments[1].values(transfer.memory["residual"]) == np.arange(30)).all()
