@@ -13,7 +13,7 @@ from hvdgluon.comm.headers import HEADER_BYTES, Header, unpack
 from hvdgluon.launch.exits import lost_peer_error
 
 _LINE = 64  # a cache line, which holds a semaphore (32 bytes) and then a count of barriers
-_PAGE_VALUES = 1 << 15
+_PAGE_VALUES = 1 << 13
 _SPIN_SECONDS = 0.001
 _CHECK_NANOSECONDS = 200_000_000
 

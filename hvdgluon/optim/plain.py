@@ -10,6 +10,7 @@ from mxnet.optimizer import Optimizer
 
 from hvdgluon.optim.flat import FlatOptimizer, Weights, square_norm
 from hvdgluon.optim.state import States, copy_state
+from hvdgluon.optim.tables import needs_sparse_weight, update_table
 from hvdgluon.tensors.gradients import as_gradient
 from hvdgluon.tensors.layout import Layout, TensorSpec
 from hvdgluon.tensors.optimizers import count_on_device
@@ -64,9 +65,14 @@ class PlainOptimizer(FlatOptimizer):
             return
         self._move_to(ctx)
         self.optimizer.rescale_grad = scale
+        if needs_sparse_weight(self._updater):
+            for index in filter(self.sparse.is_of_table, held):
+                update_table(self._updater, index, *pairs[index])
+                indices.remove(index)
         seed = self.noise_seed
         with nullcontext() if seed is None else seeded(seed, self.optimizer.num_update, ctx=ctx):
-            self._updater(indices, [pairs[i][0] for i in indices], [pairs[i][1] for i in indices])
+            if indices:
+                self._updater(indices, *([pairs[i][side] for i in indices] for side in (0, 1)))
         weights.write_back(held)
 
     def export_states(self) -> States:

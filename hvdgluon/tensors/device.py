@@ -9,6 +9,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.gradients import GradientBuffer, add_up
+from hvdgluon.tensors.holds import alias
 from hvdgluon.tensors.layout import Layout, allocate
 from kvstore.native import as_ndarray, as_numpy
 
@@ -73,6 +74,16 @@ class DeviceBuffer(GradientBuffer):
             self.wires[self._waited_for].wait_to_read()
             self.share(self._waited_for)
             self._waited_for += 1
+
+    def spoil(self, number: int) -> None:
+        """Send NaN for a bucket whose copies the engine has skipped. The padding stays zero."""
+        bucket = self.layout.buckets[number]
+        for index in bucket.param_indices:
+            self.layout.segments[index].values(self._pinned)[:] = np.nan
+        if not self.through_host:
+            wire = alias(self.wires[number])
+            wire[:] = self._pinned[bucket.start : bucket.stop]
+            wire.wait_to_read()
 
     def share(self, number: int) -> None:
         """Copy a bucket that has reached the host to where the host's other ranks read it."""

@@ -53,6 +53,12 @@ class SparseGradients:
                 first, *others = internals.written_gradients(parameter)
                 self._held[index] = sum((g.as_in_context(first.context) for g in others), first)
 
+    def is_of_table(self, index: int) -> bool:
+        """Whether the weight is sparse too."""
+        return (
+            index in self.specs and internals.storage_types(self._parameters[index])[0] != "default"
+        )
+
     def rows(self, index: int) -> Rows:
         if not isinstance(held := self._held[index], Rows):
             self._held[index] = held = read_rows(held)

@@ -161,10 +161,9 @@ def queued_step_survives_a_fork(world):
     assert trainer.stats["steps"] == 5
 
 
-@CHECKS.add(when=queues)
-def queued_step_after_a_failed_operator_changes_nothing(world):
+def failed_operator(world, **extra):
     net = world.initialize(mlp())
-    trainer = world.trainer(net)
+    trainer = world.trainer(net, **extra)
     before = world.train(net, trainer)
     x, y = world.share(batches()[0])
     with autograd.record():
@@ -178,6 +177,14 @@ def queued_step_after_a_failed_operator_changes_nothing(world):
         with pytest.raises(mx.MXNetError, match="scale"):
             nd.waitall()
     assert all(map(np.array_equal, before, weights(net)))
+    world.train(net, trainer)
+    assert trainer.stats["steps"] == 8
+
+
+@CHECKS.add(when=queues)
+def queued_step_after_a_failed_operator_changes_nothing(world):
+    failed_operator(world)
+    failed_operator(world, clip_norm=1.0)
 
 
 @CHECKS.add(when=on_device)

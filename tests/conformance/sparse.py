@@ -1,6 +1,7 @@
 """Sparse gradients, and row_sparse weights."""
 
 import copy
+import functools
 import warnings
 
 import mxnet as mx
@@ -18,15 +19,15 @@ ROWS = 40
 
 
 class Recommender(gluon.Block):
-    """The reference has dense weights, whose lazy updates are those of row_sparse ones."""
+    """Gluon can do little with row_sparse weights, so the reference has them only if `in_stock`."""
 
-    def __init__(self, world, sparse_weight, rows=ROWS):
+    def __init__(self, world, sparse_weight, rows=ROWS, in_stock=False):
         super().__init__(prefix="recommender_")
         with self.name_scope():
             self.users = nn.Embedding(rows, 4, sparse_grad=True, prefix="users_")
             self.items = (
                 SparseEmbedding(rows, 3, prefix="items_")
-                if sparse_weight and not world.is_reference
+                if sparse_weight and (in_stock or not world.is_reference)
                 else nn.Embedding(rows, 3, sparse_grad=True, prefix="items_")
             )
             self.out = nn.Dense(CLASSES, in_units=7)
@@ -34,7 +35,7 @@ class Recommender(gluon.Block):
         random = np.random.RandomState(world.rank)
         for parameter in self.collect_params().values():
             values = random.uniform(-0.5, 0.5, parameter.shape).astype("float32")
-            values[1] = 0  # a row_sparse array may leave such a row out
+            values[1] *= in_stock  # a row_sparse array may leave a row of zeros out
             parameter.set_data(nd.array(values))
             world.initial.append(values)
 
@@ -58,13 +59,14 @@ def train(world, net, trainer, data, between=lambda step: None):
     return weights(net)
 
 
-def fit(world, sparse_weight, optimizer, accumulate=1, **extra):
-    net, data = Recommender(world, sparse_weight), clicks([8, 8, 8, 1, 8, 5])
+def fit(world, sparse_weight, optimizer, accumulate=1, in_stock=True):
+    net = Recommender(world, sparse_weight, in_stock=in_stock)
+    data = clicks([8, 8, 8, 1, 8, 5])
     if world.is_reference:  # Gluon cannot add sparse gradients up, so it takes whole windows
         windows = [data[start : start + accumulate] for start in range(0, 6, accumulate)]
         data = [[np.concatenate(parts) for parts in zip(*w, strict=True)] for w in windows]
         accumulate = 1
-    return train(world, net, world.trainer(net, optimizer, accumulate=accumulate, **extra), data)
+    return train(world, net, world.trainer(net, optimizer, accumulate=accumulate), data)
 
 
 def many_rows(world, sparse_weight):
@@ -165,14 +167,21 @@ def joined(world, sparse_weight):
 
 
 SCENARIOS = {
-    "sgd": lambda world, kind: fit(world, kind, SGD),
-    "adam": lambda world, kind: fit(world, kind, ADAM),
-    "adagrad": lambda world, kind: fit(world, kind, ("adagrad", {"eps": 1e-4})),
-    "not_lazy": lambda world, kind: fit(world, kind, ("sgd", {**SGD[1], "lazy_update": False})),
-    "rmsprop": lambda world, kind: fit(world, kind, ("rmsprop", {"epsilon": 1e-4})),
+    "sgd": lambda world, sparse_weight: fit(world, sparse_weight, SGD),
+    "adam": lambda world, sparse_weight: fit(world, sparse_weight, ADAM),
+    "adagrad": lambda world, sparse_weight: fit(world, sparse_weight, ("adagrad", {"eps": 1e-4})),
+    "not_lazy": lambda world, sparse_weight: fit(
+        world, sparse_weight, ("sgd", {**SGD[1], "lazy_update": False})
+    ),
+    "rmsprop": lambda world, sparse_weight: fit(
+        world, sparse_weight, ("rmsprop", {"epsilon": 1e-4}), in_stock=False
+    ),
+    "ftrl": lambda world, sparse_weight: fit(world, sparse_weight, ("ftrl", {"lamda1": 0.001})),
     "many_rows": many_rows,
-    "nadam": lambda world, kind: fit(world, kind, ("nadam", ADAM[1])),
-    "accumulated": lambda world, kind: fit(world, kind, SGD, accumulate=2),
+    "nadam": lambda world, sparse_weight: fit(
+        world, sparse_weight, ("nadam", ADAM[1]), in_stock=False
+    ),
+    "accumulated": lambda world, sparse_weight: fit(world, sparse_weight, SGD, accumulate=2),
     "clipped": clipped,
     "summed_first": summed_first,
     "with_a_nan": with_a_nan,
@@ -180,9 +189,29 @@ SCENARIOS = {
     "checkpoint": resumed,
     "joined": joined,
 }
+ON_EVERY_PATH = (
+    "sgd",
+    "adam",
+    "accumulated",
+    "clipped",
+    "summed_first",
+    "with_a_nan",
+    "checkpoint",
+)
+
+
+def is_main_setting(setting):
+    """Sparse steps always block, so the settings that queue would only repeat these."""
+    return setting.backend == "local" or setting.env.get("HVDGLUON_OVERLAP") == "0"
+
+
 for name, scenario in SCENARIOS.items():
-    PARITY.add(lambda world, run=scenario: run(world, False), name=f"sparse_embedding_{name}")
-    PARITY.add(lambda world, run=scenario: run(world, True), name=f"sparse_weight_{name}")
+    for kind in ("embedding", "weight"):
+        PARITY.add(
+            functools.partial(scenario, sparse_weight=kind == "weight"),
+            name=f"sparse_{kind}_{name}",
+            when=(lambda setting: True) if name in ON_EVERY_PATH else is_main_setting,
+        )
 
 
 @CHECKS.add

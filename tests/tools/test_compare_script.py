@@ -84,3 +84,17 @@ def test_a_script_that_ends_early_or_crashes_is_a_row_with_the_reason(tmp_path):
 )
 def test_a_script_gets_the_rows_that_it_can_run_in(about, names):
     assert [run.name for run in _suitable(plan_runs([2], [1]), about)] == names
+
+
+def test_a_script_with_a_row_sparse_weight_is_checked_and_timed(tmp_path):
+    before = """
+net = nn.Sequential()
+net.add(gluon.contrib.nn.SparseEmbedding(9, 4), nn.Dense(3))
+net.initialize()
+params = net.collect_params()"""
+    write(tmp_path, "hvdgluon", before=before, each="x = x.abs().clip(0, 8)", epochs=10**6)
+    done, results = compare(tmp_path)
+    assert [run.error for run in results.runs] == [None] * len(results.runs)
+    assert "kvstore+fused+tables" in [run.path for run in results.runs]
+    assert results.parameters == 9 * 4 + 24 * 3 + 3
+    assert "found no mistake" in done.stdout

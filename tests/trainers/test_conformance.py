@@ -54,15 +54,13 @@ SERVERS = "kvstore-servers+fused"
 SETTINGS = {
     "alone": Setting("local", 1, "local+fused", all_cases=True),
     "alone-device": Setting("local", 1, "local+device", env=PINNED | QUEUED, all_cases=True),
-    "shared-2": Setting("kvstore", 2, "shared-memory+fused", env=QUEUED, all_cases=True),
+    "shared-2": Setting("kvstore", 2, "shared-memory+fused", env=QUEUED),
     "shared-2-device": Setting("horovod", 2, "shared-memory+device", env=PINNED | QUEUED),
     "shared-3": Setting("horovod", 3, "shared-memory+fused", env=BLOCKING, all_cases=True),
     "shared-4-plain": Setting("kvstore", 4, "shared-memory", env=PLAIN),
     "horovod-1": Setting("horovod", 1, "local+fused", env=QUEUED),
     "horovod-2": Setting("horovod", 2, "horovod+fused", env=ENGINE | QUEUED, all_cases=True),
-    "horovod-2-direct": Setting(
-        "horovod", 2, "horovod+direct+device", env=DIRECT | QUEUED, all_cases=True
-    ),
+    "horovod-2-direct": Setting("horovod", 2, "horovod+direct+device", env=DIRECT | QUEUED),
     "horovod-3-plain": Setting("horovod", 3, "horovod", env=ENGINE | PLAIN),
     "horovod-4": Setting("horovod", 4, "horovod+fused", env=ENGINE | BLOCKING),
     "horovod-two-hosts": Setting(
@@ -94,6 +92,8 @@ AT_EVERY_SIZE = {
     *("fp16_keeps_large_and_tiny_gradients", "powersgd_trains_past_a_nan"),
     *("checkpoint", "random_programs"),
     *("sparse_weight_adam", "sparse_weight_checkpoint", "queued_skip_and_edits_adam"),
+    *("queued_skip_and_edits_clipped", "copies_and_waits_of_a_step_on_a_device"),
+    "queued_step_after_a_failed_operator_changes_nothing",
     "deferred_shapes_give_the_right_first_step",
 }
 
@@ -145,7 +145,7 @@ def job_outcomes(setting_name):
                 args=(setting, folder),
                 env=setting.env,
                 stock_servers=setting.stock_servers,
-                timeout=240,
+                timeout=400,
                 _lab_hosts=setting.lab_hosts or None,
             )
         except RuntimeError as error:

@@ -41,10 +41,11 @@ def test_wrong_parameters_are_refused():
         (mlp(), r"net\.collect_params"),
         ([], "no parameters"),
         (mlp().collect_params(), r"net\.initialize"),
-        (sparse.collect_params(), "sparse_grad=True"),
     ]:
         with pytest.raises(ValueError, match=message):
             hg.Trainer(given, "sgd")
+    with pytest.raises(ValueError, match="sparse_grad=True"):
+        hg.AsyncTrainer(sparse.collect_params(), "sgd")
 
 
 @pytest.mark.parametrize("count", [-1, float("nan"), "many", None, mx.nd.ones(2)])

@@ -13,9 +13,7 @@ def model_for(contender: Contender, name: str) -> str:
     storage = model.storage
     if contender.mode == "floor":
         storage = None  # it has no trainer to pull rows from
-    elif contender.mode in ("worker-update", "2bit") or (
-        contender.stock and contender.backend == "horovod"
-    ):
+    elif contender.mode == "worker-update" or (contender.stock and contender.backend == "horovod"):
         storage = "dense"  # these cannot sum sparse gradients
     elif contender.has_stock_servers:
         # A stock server keeps a dense weight flat, and aborts when rows are pushed to it.

@@ -59,7 +59,7 @@ class LossTracer:
 
     def terms_of(self, array: NDArray) -> Terms:
         known = self._known.get(id(array))
-        return known[1] if known else Terms(float(array.size), int(array.size), hidden=True)
+        return known[1] if known else Terms(float(_size(array)), _size(array), hidden=True)
 
     def forget(self) -> None:
         self._known.clear()
@@ -67,15 +67,15 @@ class LossTracer:
     def note_block(self, block: Any, inputs: Any, output: Any) -> None:
         """Gluon's own losses give one term a sample, hybridized or not."""
         if type(block).__module__ == gluon.loss.__name__ and isinstance(output, NDArray):
-            size = int(output.size)
+            size = _size(output)
             weighted = any(extra is not None for extra in inputs[2:])
             self._note(output, Terms(size * loss_weight(block), size, hidden=weighted))
 
     def note_operator(
         self, names: set[str], inputs: list[NDArray], attributes: dict[str, Any], output: Any
     ) -> None:
-        if isinstance(output, NDArray) and output.size:
-            self._note(output, self._follow(names, inputs, attributes, int(output.size)))
+        if isinstance(output, NDArray) and _size(output):
+            self._note(output, self._follow(names, inputs, attributes, _size(output)))
 
     def _note(self, array: NDArray, terms: Terms) -> None:
         self._known[id(array)] = array, terms
@@ -89,18 +89,18 @@ class LossTracer:
         if names & _MEAN:
             axis, others = attributes.get("axis"), attributes.get("exclude") in (True, "True")
             over_batch = size == 1 or (axis in (0, (0,), "0") and not others)
-            weight = parts[0].weight * size / inputs[0].size
+            weight = parts[0].weight * size / _size(inputs[0])
             return replace(parts[0], weight=weight, averaged=parts[0].averaged or over_batch)
         if names & (_TIMES_NUMBER | _OVER_NUMBER):
             return parts[0].scaled(float(attributes["scalar"]), bool(names & _OVER_NUMBER))
         if names & (_TIMES | _OVER) and inputs[0] is not inputs[1]:
-            if inputs[1].size == 1:
+            if _size(inputs[1]) == 1:
                 factor = float(inputs[1].asnumpy().item())
                 terms = parts[0].scaled(factor, bool(names & _OVER))
                 return replace(terms, hidden=True)  # the factor may be a loss itself
             return Terms(size, size, any(part.averaged for part in parts), hidden=True)
         if names & (_ADD | _JOIN):
-            repeats = [1 if names & _JOIN else size / array.size for array in inputs]
+            repeats = [1 if names & _JOIN else size / _size(array) for array in inputs]
             # Terms of another kind, such as a penalty on the weights, need not grow with the batch.
             mixed = len({part.count for part in parts if part.weight}) > 1
             return Terms(
@@ -110,7 +110,12 @@ class LossTracer:
                 mixed or any(part.hidden for part in parts),
             )
         if "softmax_cross_entropy" in names:  # it sums over the batch
-            return Terms(inputs[1].size, int(inputs[1].size))
+            return Terms(_size(inputs[1]), _size(inputs[1]))
         if size == 1 and inputs:  # such as a dot product, or the root of a mean
             return Terms(1, 1, any(part.averaged for part in parts), hidden=True)
         return Terms(0 if "_zeros" in names else size, size)
+
+
+def _size(array: NDArray) -> int:
+    """Sparse arrays have no `size`."""
+    return math.prod(array.shape)

@@ -1,6 +1,7 @@
 """Following a script's forward passes and updates, whichever trainer it uses."""
 
 import functools
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -94,14 +95,14 @@ class Watcher(ABC):
         modes = {hg.AsyncTrainer: "async", hg.ElasticTrainer: "easgd"}
         mode = next((m for k, m in modes.items() if any(isinstance(t, k) for t in ours)), "sync")
         trained = {p for t in self.trainers for p in parameters_of(t) if p.grad_req != "null"}
-        weights = [parameter.list_data() for parameter in filter(is_initialized, trained)]
+        weights = list(filter(is_initialized, trained))
         files = sources.users_files()
         about = About(
             written_for or ("one process" if self.trainers else None),
             mode,
             needs_servers=mode != "sync" or any(map(_updates_on_our_servers, ours)),
-            parameters=sum(int(copies[0].size) for copies in weights),
-            device=", ".join(sorted({str(copy.ctx) for copies in weights for copy in copies}))
+            parameters=sum(math.prod(weight.shape) for weight in weights),
+            device=", ".join(sorted({str(ctx) for weight in weights for ctx in weight.list_ctx()}))
             or None,
             counting=self.samples.rule if self.trainers else None,
             sources=sources.digest_of_files(files),

@@ -57,7 +57,8 @@ class QueuedDeviceUpdate(QueuedUpdate):
             self._after.append(self._hold(self._written(indices)))
 
     def fill(self, number: int) -> None:
-        self.ready[number].wait()
+        if not self.ready[number].wait():  # all ranks skip, and this one's script gets the error
+            self._buffer.spoil(number)
         self._buffer.share(number)
 
     def is_own_finite(self) -> bool:

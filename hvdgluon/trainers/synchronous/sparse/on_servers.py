@@ -17,6 +17,7 @@ from hvdgluon.optim import settings
 from hvdgluon.optim.flat import stays_finite
 from hvdgluon.optim.model import detached
 from hvdgluon.optim.state import StateDict, States, configure, map_arrays
+from hvdgluon.optim.tables import update_table
 from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.tensors.rows import Rows
 from hvdgluon.tensors.tables import Table
@@ -224,4 +225,4 @@ class TableService:
             self._loading.remove(key)
             pushed.data.copyto(weight)
         else:
-            self._updaters[key](self._shards[key].param_index, pushed, weight)
+            update_table(self._updaters[key], self._shards[key].param_index, pushed, weight)
