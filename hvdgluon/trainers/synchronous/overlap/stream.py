@@ -21,7 +21,7 @@ from kvstore import trace
 if TYPE_CHECKING:
     from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
 
-_IN_FLIGHT = 3
+_IN_FLIGHT = 4
 _NOT_FINITE, _BUSY_SECONDS, _READY_AT = 0, 1, slice(2, None)
 
 
