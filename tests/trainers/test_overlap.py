@@ -55,9 +55,9 @@ def test_an_order_has_each_message_once_and_the_verdict_before_any_wait_for_it(b
 
 def test_messages_grow_with_the_link_and_its_latency():
     slow, fast, far = Link(0.001, 1e-6), Link(0.001, 3e-8), Link(0.02, 1e-6)
-    sizes = [message_size(10**6, link) for link in (slow, far, fast)]
+    sizes = [message_size(10**5, link) for link in (slow, far, fast)]
     assert sizes == [1 << 13, 1 << 17, 1 << 18]
-    assert message_size(10**8, slow) >= 10**8 / 400
+    assert message_size(10**7, slow) >= 10**7 / 70
 
 
 @pytest.mark.parametrize(

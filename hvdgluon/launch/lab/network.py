@@ -15,6 +15,9 @@ _FRAME_BYTES = 1514
 # timer loses link time for good.
 _BURST_SECONDS = 0.001
 _SMALLEST_BURST_BYTES = 2 * _FRAME_BYTES
+# TCP hands its packets down in batches. The queue takes one apart if it exceeds the burst, and each
+# packet then crosses the cores alone: work that a real network card would do.
+_SMALLEST_BATCH_BYTES, _USUAL_BATCH_BYTES = 1 << 14, 1 << 16
 # Where senders meet, a short queue drops whole windows, and TCP then waits 200 ms to resend.
 _QUEUE_SECONDS = 0.1
 _SMALLEST_QUEUE_BYTES = 4 << 20
@@ -84,7 +87,10 @@ class Lab:
         ports = [f"qdisc add dev port{port} {bucket}" for port in range(len(self.hosts))]
         self.namespaces[self.hub.address].configure("tc", ports)
         for host in self.hosts:
-            self.namespaces[host.address].configure("tc", [f"qdisc add dev {_INTERFACE} {bucket}"])
+            namespace = self.namespaces[host.address]
+            namespace.configure("tc", [f"qdisc add dev {_INTERFACE} {bucket}"])
+            if _SMALLEST_BATCH_BYTES <= (batch := int(0.9 * burst)) < _USUAL_BATCH_BYTES:
+                namespace.configure("ip", [f"link set dev {_INTERFACE} gso_max_size {batch}"])
 
 
 def check_available() -> None:

@@ -11,7 +11,7 @@ VERDICT = -1
 """In an order, the message that tells whether all ranks' gradients are finite."""
 
 _SMALLEST, _LARGEST = 1 << 12, 1 << 20
-_MOST_MESSAGES = 256
+_MOST_MESSAGES = 48
 _MESSAGE_SECONDS, _LATENCIES = 0.01, 8
 _SMALLEST_ON_ONE_HOST, _MESSAGES_ON_ONE_HOST = 1 << 17, 8
 
