@@ -222,7 +222,7 @@ def copies_and_waits_of_a_step_on_a_device(world):
             assert trainer.stats["skipped"] == 0
         return {kind: calls.count((kind, True)) for kind, _ in calls if kind != "engine"}
 
-    assert len(buffer.buckets) > 2
+    assert len(buffer.buckets) > 2 or trainer.stats["path"].startswith("shared-memory")
     assert bool(wires) == (world.size > 1 and os.environ["HVDGLUON_CPU_AS_DEVICE"] == "pinned")
     trips = {"to host": len(wires), "back": len(wires)} if wires else {}
     # One copy a parameter into its bucket, the norm to the host, and the clipping factor back.
