@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from hvdgluon.launch.spawn import spawn
     from hvdgluon.trainers.asynchronous.elastic import ElasticTrainer
     from hvdgluon.trainers.asynchronous.trainer import AsyncTrainer
+    from hvdgluon.trainers.batch_norm.convert import sync_batch_norm
     from hvdgluon.trainers.broadcast import (
         average_batch_norm,
         broadcast_optimizer_state,
@@ -42,6 +43,7 @@ __all__ = [
     "reduce_metric",
     "save_checkpoint",
     "spawn",
+    "sync_batch_norm",
 ]
 
 # Loaded on first use: importing MXNet takes over a second, and the launcher does not need it.
@@ -63,6 +65,7 @@ _HOMES = {
     "reduce_metric": "data.metrics",
     "save_checkpoint": "checkpoints.api",
     "spawn": "launch.spawn",
+    "sync_batch_norm": "trainers.batch_norm.convert",
 }
 
 if os.environ.keys() & {"DMLC_ROLE", "HOROVOD_RANK", "OMPI_COMM_WORLD_SIZE"}:

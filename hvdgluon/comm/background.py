@@ -34,8 +34,12 @@ def finish() -> None:
         raise _errors.pop()
 
 
+def is_caller() -> bool:
+    return threading.current_thread() is _thread
+
+
 def _wait() -> None:
-    if not _idle.is_set() and threading.current_thread() is not _thread:
+    if not _idle.is_set() and not is_caller():
         _idle.wait()
 
 

@@ -20,6 +20,7 @@ from hvdgluon.comm.headers import (
 )
 from hvdgluon.comm.host_group import SharedMemoryGroup
 from hvdgluon.comm.hosts import Hosts, host_identity
+from hvdgluon.comm.operator_sums import OperatorSums
 from hvdgluon.comm.sharing import Sharing
 from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.errors import JobError, UsageError
@@ -57,6 +58,7 @@ class Group:
         self._service_ids = itertools.count(-1, -1)
         self._pages: dict[int, Channel] = {}
         self._ended: JobError | None = None
+        self.operator_sums = OperatorSums(self._exchange_once, self.sum_in_place)
         with watchdog.during("init"):
             self._exchange: HeaderExchange = (
                 EngineExchange(backend) if self.size > 1 else SoloExchange()
@@ -80,9 +82,25 @@ class Group:
         """For a service on the servers that does not go by its trainer's id."""
         return next(self._service_ids)
 
+    def finish_queued_work(self) -> None:
+        """Wait for the last step and for operators that communicate, so the engine is free."""
+        background.finish()
+        if not background.is_caller():
+            self.operator_sums.finish()
+
     def exchange_headers(self, header: Header) -> list[Header]:
         """Every rank's header. Raises on all ranks unless they entered the same call."""
-        background.finish()
+        self.finish_queued_work()
+        while self.operator_sums.take_part(headers := self._exchange_once(header)):
+            pass
+        active = [other for other in headers if not other.flags & Flag.JOINED]
+        if len({other[:2] for other in active or headers}) > 1 or (
+            0 < len(active) < self.size and not active[0].flags & Flag.FOLLOWABLE
+        ):
+            raise self._disagreement(headers)
+        return headers
+
+    def _exchange_once(self, header: Header) -> list[Header]:
         if self._ended:
             raise self._ended
         if self.watchdog.interrupted and self.size > 1:
@@ -93,13 +111,7 @@ class Group:
             )
         self.watchdog.calls += 1
         with self.watchdog.during(header.call):
-            headers = self._exchange.exchange(header)
-        active = [other for other in headers if not other.flags & Flag.JOINED]
-        if len({other[:2] for other in active or headers}) > 1 or (
-            0 < len(active) < self.size and not active[0].flags & Flag.FOLLOWABLE
-        ):
-            raise self._disagreement(headers)
-        return headers
+            return self._exchange.exchange(header)
 
     def _disagreement(self, headers: Sequence[Header]) -> JobError:
         if any(header.call == _EXIT for header in headers):

@@ -62,6 +62,22 @@ class DropIn:
         mx.kv.create = create_store
         self._replace_trainer(mx.gluon.Trainer)
         self._guard(mx.mod.Module, "update")
+        self._replace_sync_batch_norm(mx.gluon.contrib.nn.SyncBatchNorm)
+
+    def _replace_sync_batch_norm(self, stock: Any) -> None:
+        """A trainer converts it. In a pass before that, it would wait for `num_devices`."""
+        forward = stock.hybrid_forward
+
+        @functools.wraps(forward)
+        def forward_alone(layer: Any, operators: Any, *args: Any, **options: Any) -> Any:
+            from hvdgluon.tensors.parameters import context_count
+            from hvdgluon.trainers.batch_norm.hooks import LayerForward, Operators
+
+            if not LayerForward.of(layer) and context_count(layer.gamma) == 1:
+                operators = Operators(operators, None)
+            return forward(layer, operators, *args, **options)
+
+        stock.hybrid_forward = forward_alone
 
     def _replace_trainer(self, stock: Any) -> None:
         """The class stays, for scripts and libraries test and subclass it. Instances change."""

@@ -1,4 +1,5 @@
-/* Sums and optimizer updates over pieces of a flat float32 buffer. See kernel.py.
+/* Sums and optimizer updates over pieces of a flat float32 buffer (kernel.py), and batch norm's
+ * passes (channels.py).
  *
  * Every CPU must give the same bits, or the ranks' weights would part. So the build forbids fused
  * multiply-add, and sums go through a fixed number of lanes.
@@ -155,6 +156,47 @@ int differs(const Piece *pieces, int64_t count, const float *published, float **
                    piece->length * sizeof(float)))
             return 1;
     return 0;
+}
+
+/* Batch norm's arrays are [outer][channels][inner]. Its vectors are rows of one value a channel. */
+
+FOR_EACH_CPU void channel_sums(const float *a, const float *b, const float *shifts, double *sums,
+                               int64_t outer, int64_t channels, int64_t inner) {
+    for (int64_t row = 0; row < outer; row++)
+        for (int64_t c = 0; c < channels; c++, a += inner, b += inner) {
+            double a0 = shifts[c], b0 = shifts[channels + c];
+            int64_t i = 0;
+            if (inner >= LANES) {
+                double firsts[LANES] = {0}, products[LANES] = {0};
+                for (; i + LANES <= inner; i += LANES)
+                    for (int lane = 0; lane < LANES; lane++) {
+                        firsts[lane] += a[i + lane] - a0;
+                        products[lane] += (a[i + lane] - a0) * (b[i + lane] - b0);
+                    }
+                for (int lane = 0; lane < LANES; lane++) {
+                    sums[c] += firsts[lane];
+                    sums[channels + c] += products[lane];
+                }
+            }
+            for (; i < inner; i++) {
+                sums[c] += a[i] - a0;
+                sums[channels + c] += (a[i] - a0) * (b[i] - b0);
+            }
+        }
+}
+
+FOR_EACH_CPU void channel_affine(float *out, const float *a, const float *b, const float *terms,
+                                 int64_t outer, int64_t channels, int64_t inner, int64_t adds) {
+    for (int64_t row = 0, start = 0; row < outer; row++)
+        for (int64_t c = 0; c < channels; c++, start += inner) {
+            float a0 = terms[c], p = terms[channels + c];
+            float q = terms[2 * channels + c], r = terms[3 * channels + c];
+            for (int64_t i = start; i < start + inner; i++) {
+                float value = (a[i] - a0) * p + r;
+                value = b ? value + b[i] * q : value;
+                out[i] = adds ? out[i] + value : value;
+            }
+        }
 }
 
 /* Loops over MXNet's C API. Like it, they return non-zero on failure. */

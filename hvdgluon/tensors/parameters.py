@@ -1,6 +1,5 @@
 """Gluon parameters: their gradient arrays, freshness flags and deferred initialisation."""
 
-import gc
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -13,6 +12,7 @@ from mxnet.gluon.utils import shape_is_known
 from mxnet.ndarray import NDArray
 
 from hvdgluon.storage.codec import read
+from hvdgluon.tensors.blocks import Hook, all_blocks
 
 _GRADIENTS = operator.attrgetter("_grad")
 
@@ -30,6 +30,11 @@ def is_on_gpu(parameter: Parameter) -> bool:
     return any(ctx.device_type == "gpu" for ctx in parameter._ctx_list or ())
 
 
+def context_count(parameter: Parameter) -> int:
+    """Zero before initialize()."""
+    return len(parameter.list_ctx()) if is_initialized(parameter) or is_deferred(parameter) else 0
+
+
 def by_place(net: Block) -> dict[str, Parameter]:
     """Under the names that save_parameters uses, which do not depend on the order of creation."""
     return net._collect_params_with_prefix()
@@ -41,8 +46,7 @@ def places_in_net(parameters: Sequence[Parameter], prefix: str | None) -> list[s
     A trainer is not given its net. `prefix` is that of the net's collect_params().
     """
     wanted = set(parameters)
-    blocks = (item for item in gc.get_objects() if issubclass(type(item), Block))
-    candidates = [b for b in blocks if prefix in (None, vars(b).get("_prefix")) and vars(b)]
+    candidates = [b for b in all_blocks() if prefix in (None, vars(b).get("_prefix"))]
     found = [places for places in map(by_place, candidates) if set(places.values()) == wanted]
     outermost = max(found, key=lambda places: len(min(places)), default={})
     names = {parameter: place for place, parameter in outermost.items()}
@@ -162,30 +166,6 @@ def finish_init_if_possible(parameter: Parameter) -> None:
         parameter._finish_deferred_init()
 
 
-class Hook:
-    """Stands in for one method of one parameter, where Gluon offers no hook.
-
-    A class and not a closure, so that in a deep copy of the net it acts on the copy's parameter.
-    """
-
-    method: str
-
-    def __init__(self, parameter: Parameter) -> None:
-        self.parameter = parameter
-        vars(parameter)[self.method] = self
-
-    @classmethod
-    def of(cls, parameter: Parameter) -> Any:
-        """The hook of this kind that `parameter` has, or None."""
-        return vars(parameter).get(cls.method)
-
-    def remove(self) -> None:
-        vars(self.parameter).pop(self.method, None)
-
-    def call_original(self, *args: Any, **options: Any) -> Any:
-        return getattr(type(self.parameter), self.method)(self.parameter, *args, **options)
-
-
 class AroundDeferredInit(Hook):
     """Runs the coming initialisation inside `scope()`."""
 
@@ -197,7 +177,7 @@ class AroundDeferredInit(Hook):
 
     def __call__(self) -> None:
         self.remove()
-        if self.parameter._deferred_init:
+        if self.owner._deferred_init:
             with self.scope():
                 self.call_original()
 

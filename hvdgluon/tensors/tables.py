@@ -8,7 +8,8 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from hvdgluon.tensors.parameters import Hook, whole_weight
+from hvdgluon.tensors.blocks import Hook
+from hvdgluon.tensors.parameters import whole_weight
 from kvstore.native import row_sparse
 
 
@@ -26,15 +27,15 @@ class Table(Hook):
         self._initialization: object = None
 
     def __call__(self, values: NDArray) -> None:
-        if self.parameter._data is None:
+        if self.owner._data is None:
             self.call_original(values)
         else:
-            self.parameter.shape = values.shape
+            self.owner.shape = values.shape
             self._keep(values)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the net gets a weight of its own."""
-        whole = None if self.parameter._data is None else self.whole()
+        whole = None if self.owner._data is None else self.whole()
         return vars(self) | {"pull": None, "_whole": whole}
 
     def whole(self) -> NDArray:
@@ -42,7 +43,7 @@ class Table(Hook):
         self._follow_gluon()
         if self._whole is not None:
             return self._whole
-        return mx.nd.array(self._fetch(np.arange(self.parameter.shape[0])), mx.cpu())
+        return mx.nd.array(self._fetch(np.arange(self.owner.shape[0])), mx.cpu())
 
     def bring_here(self) -> NDArray:
         """The array that an optimizer in this process updates."""
@@ -80,7 +81,7 @@ class Table(Hook):
 
     def _follow_gluon(self) -> None:
         """initialize and reset_ctx leave all rows in the parameter's arrays. cast does not."""
-        parameter = self.parameter
+        parameter = self.owner
         if parameter._ctx_list is not self._initialization:
             self._keep(parameter._data[0])
         elif np.dtype(parameter.dtype) != self._dtype:
@@ -88,7 +89,7 @@ class Table(Hook):
             self._keep(mx.nd.array(self._fetch(ids), mx.cpu(), self._dtype))
 
     def _keep(self, values: NDArray) -> None:
-        parameter = self.parameter
+        parameter = self.owner
         self._dtype = np.dtype(parameter.dtype)
         with mx.autograd.pause():
             dense = values.tostype("default").astype(self._dtype, copy=False)

@@ -19,6 +19,7 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.tensors import optimizers
 from hvdgluon.tensors.tables import detach_table, replace_trainer
 from hvdgluon.trainers import states_file
+from hvdgluon.trainers.batch_norm.convert import warn_of_gluons_own
 from hvdgluon.trainers.noise import NoiseSeeds
 from hvdgluon.trainers.optimizer_state import OptimizerState
 from hvdgluon.trainers.options import check_parameters, check_ranks_agree
@@ -91,6 +92,7 @@ class BaseTrainer(gluon.Trainer, ABC):
     _noise_kind = NoiseSeeds
     _listen_for_sigterm = staticmethod(listen_for_sigterm)
     _equalize = staticmethod(equalize)
+    _handle_sync_batch_norm = staticmethod(warn_of_gluons_own)
 
     def __init__(
         self,
@@ -115,6 +117,7 @@ class BaseTrainer(gluon.Trainer, ABC):
         for parameter in parameters:
             replace_trainer(parameter)
         check_ranks_agree(group, self._call, common_options, self.optimizer, parameters)
+        self._handle_sync_batch_norm(group, [parameter for _, parameter in pairs])
         proxy, trainer_id = weakref.proxy(self), group.next_trainer_id()
         self._stats, self._data_seconds_before = stats, data_seconds()
         self._context = TrainerContext(

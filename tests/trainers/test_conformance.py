@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pytest
 from conformance import (  # noqa: F401 (importing registers the cases)
+    batch_norm,
     checkpoints,
     compression,
     disagreements,
@@ -94,7 +95,7 @@ AT_EVERY_SIZE = {
     *("sparse_weight_adam", "sparse_weight_checkpoint", "queued_skip_and_edits_adam"),
     *("queued_skip_and_edits_clipped", "copies_and_waits_of_a_step_on_a_device"),
     "queued_step_after_a_failed_operator_changes_nothing",
-    "deferred_shapes_give_the_right_first_step",
+    *("deferred_shapes_give_the_right_first_step", "batch_norm_in_resnet20"),
 }
 
 

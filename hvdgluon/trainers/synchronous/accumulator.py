@@ -25,15 +25,15 @@ class _Claim(internals.BeforeNewTrainer):
         self.users_grad_req = users_grad_req
 
     def release(self) -> None:
-        if self.window.batches and _adds(self.parameter):  # part of a window that will not close
-            internals.zero_gradients(self.parameter)
-            internals.mark_used(self.parameter)
+        if self.window.batches and _adds(self.owner):  # part of a window that will not close
+            internals.zero_gradients(self.owner)
+            internals.mark_used(self.owner)
         self.restore_grad_req()
 
     def restore_grad_req(self) -> None:
         self.remove()
-        if self.parameter.grad_req == "add":
-            internals.set_grad_req(self.parameter, self.users_grad_req)
+        if self.owner.grad_req == "add":
+            internals.set_grad_req(self.owner, self.users_grad_req)
 
 
 def users_grad_req(parameter: Parameter) -> str:

@@ -60,7 +60,7 @@ class Step:
 
     def run(self, call: str, ignore_stale_grad: bool = False) -> None:
         """`call` is "step", "flush" or "allreduce_grads"."""
-        background.finish()
+        self._group.finish_queued_work()
         self._pace.note_call()
         own, report = self._prepare(call, ignore_stale_grad)
         started = time.perf_counter()

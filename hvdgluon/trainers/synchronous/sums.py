@@ -15,6 +15,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
+from hvdgluon.tensors.blocks import Hook
 
 
 @dataclass
@@ -30,14 +31,14 @@ class Sum:
 _SUMS: weakref.WeakKeyDictionary[Parameter, Sum] = weakref.WeakKeyDictionary()
 
 
-class _BeforeForward(internals.Hook):
+class _BeforeForward(Hook):
     """With 'add', backward would add to every copy. The script's edits are over by then."""
 
     method = "data"
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if mx.autograd.is_recording():
-            make_local(self.parameter)
+            make_local(self.owner)
         return self.call_original(*args, **options)
 
 

@@ -1,0 +1,122 @@
+"""Batch norm's two passes over an array, by channel: in the kernel, or in MXNet's operators."""
+
+import math
+from abc import ABC, abstractmethod
+
+import mxnet as mx
+import numpy as np
+from mxnet.ndarray import NDArray
+
+from hvdgluon.tensors import kernel
+from hvdgluon.tensors.arrays import classic
+from kvstore.native import as_numpy
+
+
+class Channels(ABC):
+    """For arrays of the shape of `x`. A NumPy argument or result has one value a channel."""
+
+    def __init__(self, x: NDArray, axis: int) -> None:
+        shape = x.shape
+        axis %= len(shape)
+        self.shape = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        self.count = self.shape[0] * self.shape[2]
+        """The values in one channel."""
+
+    @staticmethod
+    def of(x: NDArray, axis: int) -> "Channels":
+        is_compiled = x.dtype == np.float32 and x.context.device_type == "cpu"
+        return (_Compiled if is_compiled and kernel.library() else _Plain)(x, axis)
+
+    def moments(self, x: NDArray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean and the variance. Sums around a value of `x` stay accurate at any mean."""
+        first = self.first(x)
+        total, squares = self.sums(x, first, x, first)
+        offset = total / self.count
+        return first + offset, np.maximum(squares / self.count - offset**2, 0)
+
+    @abstractmethod
+    def first(self, x: NDArray) -> np.ndarray:
+        """Each channel's first value."""
+
+    @abstractmethod
+    def sums(self, a: NDArray, a0: np.ndarray, b: NDArray, b0: np.ndarray) -> np.ndarray:
+        """Two rows: the sums of `a - a0`, and of `(a - a0) * (b - b0)`."""
+
+    @abstractmethod
+    def affine(
+        self, out: NDArray, adds: bool, a: NDArray, b: NDArray | None, terms: np.ndarray
+    ) -> None:
+        """Write or add `(a - a0) * p + b * q + r` to `out`. `terms` has those four rows."""
+
+    @abstractmethod
+    def read(self, vector: NDArray) -> np.ndarray: ...
+
+    @abstractmethod
+    def write(self, vector: NDArray, values: np.ndarray) -> None:
+        """Done when it returns."""
+
+
+class _Plain(Channels):
+    def __init__(self, x: NDArray, axis: int) -> None:
+        super().__init__(x, axis)
+        self._ctx = x.context
+        self._dtype = np.promote_types(x.dtype, np.float32)
+
+    def first(self, x: NDArray) -> np.ndarray:
+        return self._wide(x)[0, :, 0].asnumpy().reshape(-1)
+
+    def sums(self, a: NDArray, a0: np.ndarray, b: NDArray, b0: np.ndarray) -> np.ndarray:
+        left = self._wide(a) - self._row(a0)
+        products = left * (self._wide(b) - self._row(b0))
+        sums = mx.nd.stack(left.sum(axis=(0, 2)), products.sum(axis=(0, 2)))
+        return sums.asnumpy().astype(np.float64)
+
+    def affine(
+        self, out: NDArray, adds: bool, a: NDArray, b: NDArray | None, terms: np.ndarray
+    ) -> None:
+        a0, p, q, r = map(self._row, terms)
+        result = (self._wide(a) - a0) * p + r
+        if b is not None:
+            result += self._wide(b) * q
+        if adds:
+            result += self._wide(out)
+        result.astype(out.dtype, copy=False).reshape(out.shape).copyto(classic(out))
+
+    def read(self, vector: NDArray) -> np.ndarray:
+        return vector.asnumpy()
+
+    def write(self, vector: NDArray, values: np.ndarray) -> None:
+        classic(vector)[:] = values.astype(vector.dtype)
+        vector.wait_to_read()
+
+    def _wide(self, array: NDArray) -> NDArray:
+        return classic(array).reshape(self.shape).astype(self._dtype, copy=False)
+
+    def _row(self, values: np.ndarray) -> NDArray:
+        return mx.nd.array(values.reshape(1, -1, 1), self._ctx, self._dtype)
+
+
+class _Compiled(Channels):
+    """It works in the arrays' memory, without a hand-off to the engine."""
+
+    def first(self, x: NDArray) -> np.ndarray:
+        return as_numpy(x).reshape(self.shape)[0, :, 0].copy()
+
+    def sums(self, a: NDArray, a0: np.ndarray, b: NDArray, b0: np.ndarray) -> np.ndarray:
+        shifts, sums = np.array([a0, b0], np.float32), np.zeros((2, self.shape[1]))
+        arrays = (as_numpy(a), as_numpy(b), shifts, sums)
+        kernel.required().channel_sums(*(array.ctypes.data for array in arrays), *self.shape)
+        return sums
+
+    def affine(
+        self, out: NDArray, adds: bool, a: NDArray, b: NDArray | None, terms: np.ndarray
+    ) -> None:
+        terms = terms.astype(np.float32)
+        places = (None if x is None else as_numpy(x).ctypes.data for x in (out, a, b))
+        kernel.required().channel_affine(*places, terms.ctypes.data, *self.shape, adds)
+
+    def read(self, vector: NDArray) -> np.ndarray:
+        return as_numpy(vector).copy()
+
+    def write(self, vector: NDArray, values: np.ndarray) -> None:
+        as_numpy(vector)[:] = values

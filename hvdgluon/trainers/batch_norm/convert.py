@@ -1,0 +1,152 @@
+"""`sync_batch_norm`: finding a net's batch-norm layers, and giving them our operator."""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import TypeVar
+
+from mxnet.gluon import Block, Parameter, SymbolBlock, nn
+from mxnet.gluon.contrib.nn import SyncBatchNorm
+
+from hvdgluon.comm.group import Group
+from hvdgluon.comm.headers import by_rank
+from hvdgluon.comm.job import current_group
+from hvdgluon.errors import JobError, UsageError
+from hvdgluon.tensors import blocks
+from hvdgluon.tensors.parameters import context_count
+from hvdgluon.trainers.batch_norm.hooks import (
+    GLUONS_OPERATOR,
+    GraphForward,
+    LayerForward,
+    check_one_context,
+    convert_node,
+)
+from hvdgluon.trainers.batch_norm.operator import register_layer
+from hvdgluon.trainers.statistics import is_statistic
+
+Net = TypeVar("Net", bound=Block)
+
+_CALL = "sync_batch_norm of a net"
+_LAYERS = (nn.BatchNorm, nn.BatchNormReLU)
+_OPERATORS = ("BatchNorm", GLUONS_OPERATOR)
+_layer_numbers = itertools.count(1)
+
+
+def sync_batch_norm(net: Net) -> Net:
+    """Make the net's batch-norm layers use the global batch, in place. Returns the net.
+
+    All ranks call it together, before they build the trainer. From then on they make the same
+    passes in training mode. Inference, saved parameters and exported graphs are as before.
+    """
+    if not isinstance(net, Block):
+        raise UsageError(f"sync_batch_norm takes the net itself, not a {type(net).__name__}.")
+    everything = blocks.blocks_in(net)
+    _convert(current_group(), everything, _OPERATORS)
+    done = {p for block in everything if _is_converted(block) for p in blocks.own_parameters(block)}
+    if left := [p.name for p in net.collect_params().values() if is_statistic(p) and p not in done]:
+        warnings.warn(
+            f"sync_batch_norm has left {left[0]} as it is, because its block is not an "
+            "nn.BatchNorm. It uses this rank's batch alone.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return net
+
+
+def convert_gluons_own(group: Group, parameters: Sequence[Parameter]) -> None:
+    """The SyncBatchNorm layers among a trainer's parameters. All ranks call it together."""
+    if group.backend.asynchronous or any(context_count(p) > 1 for p in parameters):
+        warn_of_gluons_own(group, parameters)
+    elif any(map(is_statistic, parameters)):
+        _convert(group, _gluons_own(parameters), (GLUONS_OPERATOR,))
+
+
+def warn_of_gluons_own(group: Group, parameters: Sequence[Parameter]) -> None:
+    """It joins only one process's contexts, and would wait for ever for any more."""
+    if group.size == 1 or not (found := _gluons_own(parameters)):
+        return
+    warnings.warn(
+        "Gluon's SyncBatchNorm joins only the contexts of one process, so each rank normalises "
+        "its own batch. Call hvdgluon.sync_batch_norm(net) before you build the trainer.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
+    for block in found:
+        contexts = max(1, *map(context_count, blocks.own_parameters(block)))
+        if isinstance(block, SymbolBlock):
+            graph = blocks.graph_of(block)
+            for node in graph["nodes"]:
+                if node["op"] == GLUONS_OPERATOR:
+                    node["attrs"]["ndev"] = str(contexts)
+            blocks.set_graph(block, graph)
+        else:
+            blocks.operator_attributes(block)["ndev"] = contexts
+    blocks.forget_graphs_with([p for block in found for p in blocks.own_parameters(block)])
+
+
+def _gluons_own(parameters: Sequence[Parameter]) -> list[Block]:
+    """The blocks with Gluon's operator that are not converted, in the order of `parameters`."""
+    places = {p: place for place, p in enumerate(parameters) if is_statistic(p)}
+    found = {}
+    for block in blocks.all_blocks() if places else ():
+        if isinstance(block, SyncBatchNorm | SymbolBlock) and not _is_converted(block):
+            own = [places[p] for p in blocks.own_parameters(block) if p in places]
+            if own and _layer_count(block, (GLUONS_OPERATOR,)):
+                found[block] = min(own)
+    # A SymbolBlock may be built on layers that are garbage, which not all ranks have collected.
+    graphs = [block for block in found if isinstance(block, SymbolBlock)]
+    in_graphs = {p for block in graphs for p in blocks.own_parameters(block)}
+    layers = [block for block in found if in_graphs.isdisjoint(blocks.own_parameters(block))]
+    return sorted([*graphs, *layers], key=found.__getitem__)
+
+
+def _convert(group: Group, candidates: Sequence[Block], operators: Sequence[str]) -> None:
+    """`operators` are those to replace in a SymbolBlock's graph."""
+    if group.backend.asynchronous and group.size > 1:
+        raise UsageError(
+            "sync_batch_norm makes the ranks wait for each other in every layer, which "
+            "asynchronous training cannot do. Leave it out, or use hvdgluon.Trainer."
+        )
+    new = [block for block in candidates if not _is_converted(block)]
+    counts = group.allgather(sum(_layer_count(block, operators) for block in new), _CALL)
+    if len(set(counts)) > 1:
+        raise JobError(
+            "The ranks' nets have different numbers of batch-norm layers: "
+            f"{by_rank(dict(enumerate(counts)))}. Build the same model on every rank."
+        )
+    new = [block for block in new if _layer_count(block, operators)]
+    parameters = [parameter for block in new for parameter in blocks.own_parameters(block)]
+    check_one_context(parameters)
+    for block in new:
+        if isinstance(block, SymbolBlock):
+            _convert_graph(block, operators)
+        else:
+            LayerForward(block, _number(block.running_mean, block.running_var))
+    blocks.forget_graphs_with(parameters)
+
+
+def _convert_graph(block: SymbolBlock, operators: Sequence[str]) -> None:
+    graph = blocks.graph_of(block)
+    nodes = graph["nodes"]
+    for node in nodes:
+        if node["op"] in operators:
+            names = [nodes[index]["name"] for index, *_ in node["inputs"][3:]]
+            convert_node(node, _number(*(block.params[name] for name in names)))
+    blocks.set_graph(block, graph)
+    GraphForward(block)
+
+
+def _number(running_mean: Parameter, running_var: Parameter) -> int:
+    """The same on every rank, since all convert the same layers in the same order."""
+    register_layer(number := next(_layer_numbers), running_mean, running_var)
+    return number
+
+
+def _layer_count(block: Block, operators: Sequence[str]) -> int:
+    if isinstance(block, SymbolBlock):
+        return sum(node["op"] in operators for node in blocks.graph_of(block)["nodes"])
+    return isinstance(block, _LAYERS)
+
+
+def _is_converted(block: Block) -> bool:
+    return bool(LayerForward.of(block) or GraphForward.of(block))

@@ -1,0 +1,135 @@
+"""What a converted block does differently. Only graphs that Gluon runs get our operator."""
+
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+import mxnet as mx
+from mxnet.gluon import HybridBlock, Parameter
+
+from hvdgluon.comm.job import current_group, has_joined
+from hvdgluon.errors import UsageError
+from hvdgluon.tensors import blocks
+from hvdgluon.tensors.blocks import Hook, Node
+from hvdgluon.tensors.parameters import context_count
+from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true
+
+GLUONS_OPERATOR = "_contrib_SyncBatchNorm"
+_ONLY_GLUONS = ("ndev", "key")
+_ONLY_OURS = ("op_type", "layer")
+
+
+class LayerForward(Hook):
+    """Runs the layer's own code, a subclass's too, with our operators in place of `F`."""
+
+    method = "hybrid_forward"
+
+    def __init__(self, layer: HybridBlock, number: int) -> None:
+        super().__init__(layer)
+        self.number = number
+
+    def __call__(self, operators: ModuleType, *args: Any, **options: Any) -> Any:
+        is_shared = _is_tracing() if operators is mx.sym else mx.autograd.is_training()
+        if mx.autograd.is_training():
+            check_one_context([self.owner.running_mean])
+        stand_in = Operators(operators, self.number if is_shared else None)
+        return self.call_original(stand_in, *args, **options)
+
+
+class GraphForward(Hook):
+    """For a SymbolBlock, whose graph has our operator. A caller's own symbol gets MXNet's."""
+
+    method = "forward"
+
+    def __init__(self, block: HybridBlock) -> None:
+        super().__init__(block)
+        _Export(block)
+
+    def __call__(self, x: Any, *args: Any) -> Any:
+        if mx.autograd.is_training():
+            check_one_context(blocks.own_parameters(self.owner))
+        if not isinstance(x, mx.sym.Symbol) or _is_tracing():
+            return self.call_original(x, *args)
+        with blocks.rewritten_graph(self.owner, _plain_node):
+            return self.call_original(x, *args)
+
+
+class _Export(Hook):
+    method = "export"
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        with blocks.rewritten_graph(self.owner, _plain_node):
+            return self.call_original(*args, **options)
+
+
+class Operators:
+    """`mx.nd`, `mx.sym` or their `contrib` or `npx`, with other batch norms.
+
+    They are ours for that `layer`, or MXNet's plain one if it is None.
+    """
+
+    def __init__(self, root: ModuleType, layer: int | None, namespace: Any = None) -> None:
+        self._root, self._layer, self._namespace = root, layer, namespace or root
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._namespace, name)
+        if name in ("contrib", "npx"):
+            return Operators(self._root, self._layer, found)
+        return {
+            "BatchNorm": self._normalize,
+            "SyncBatchNorm": self._normalize,
+            "BatchNormWithReLU": self._normalize_with_relu,
+            "batch_norm": self._normalize_numpy,
+        }.get(name, found)
+
+    def _normalize(self, *inputs: Any, **attributes: Any) -> Any:
+        attributes = _without(attributes, _ONLY_GLUONS)
+        if self._layer is None or not _needs_other_ranks(attributes):
+            return self._root.BatchNorm(*inputs, **attributes)
+        return self._root.Custom(*inputs, op_type=OP_TYPE, layer=self._layer, **attributes)
+
+    def _normalize_with_relu(self, *inputs: Any, **attributes: Any) -> Any:
+        return self._root.relu(self._normalize(*inputs, **attributes))
+
+    def _normalize_numpy(self, *inputs: Any, **attributes: Any) -> Any:
+        classic = [array.as_nd_ndarray() for array in inputs]
+        return self._normalize(*classic, **attributes).as_np_ndarray()
+
+
+def convert_node(node: Node, layer: int) -> None:
+    attributes = _without(node.get("attrs", {}), _ONLY_GLUONS)
+    if _needs_other_ranks(attributes):
+        node.update(op="Custom", attrs=attributes | {"op_type": OP_TYPE, "layer": str(layer)})
+    else:
+        node.update(op="BatchNorm", attrs=attributes)
+
+
+def check_one_context(parameters: Iterable[Parameter]) -> None:
+    """MXNet's contexts share scratch memory, so one that waited for another would deadlock."""
+    if name := next((p.name for p in parameters if context_count(p) > 1), None):
+        raise UsageError(
+            f"sync_batch_norm needs one process for each device, but {name} is on several. "
+            "Start a worker for each device, and initialise the net on hvdgluon.init().ctx."
+        )
+
+
+def _plain_node(node: Node) -> Node:
+    if node.get("op") != "Custom" or node["attrs"]["op_type"] != OP_TYPE:
+        return node
+    return node | {"op": "BatchNorm", "attrs": _without(node["attrs"], _ONLY_OURS)}
+
+
+def _needs_other_ranks(attributes: dict[str, Any]) -> bool:
+    is_frozen = is_true(attributes.get("use_global_stats"))
+    return not is_frozen and has_joined() and current_group().size > 1
+
+
+def _is_tracing() -> bool:
+    """Whether the symbol is for a hybridized block. That block will then export a plain graph."""
+    if (block := blocks.block_being_traced()) is not None and not _Export.of(block):
+        _Export(block)
+    return block is not None
+
+
+def _without(attributes: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in names}

@@ -1,0 +1,223 @@
+"""sync_batch_norm. A case's weights include the running statistics."""
+
+import copy
+import gc
+import json
+from pathlib import Path
+
+import mxnet as mx
+import numpy as np
+import pytest
+from mxnet import autograd, gluon, nd
+from mxnet.gluon import nn
+from mxnet.gluon.contrib.nn import SyncBatchNorm
+
+import hvdgluon as hg
+from hvdgluon.comm import operator_sums
+from hvdgluon.zoo import load_zoo
+
+from .world import CHECKS, CLASSES, PARITY, backward, batches, several_ranks, weights
+
+IMAGE = (2, 5, 5)
+SGD = ("sgd", {"learning_rate": 0.05, "momentum": 0.9})
+
+
+def conv(inputs=4):
+    return nn.Conv2D(4, 3, padding=1, in_channels=inputs, use_bias=False)
+
+
+def sequence(*layers):
+    net = nn.HybridSequential()
+    net.add(*layers)
+    return net
+
+
+class Branches(nn.HybridBlock):
+    def __init__(self, norm=lambda **options: nn.BatchNorm(in_channels=4, **options)):
+        super().__init__()
+        with self.name_scope():
+            self.stem = sequence(conv(2), norm(momentum=0.7), nn.Activation("tanh"))
+            self.left = sequence(conv(), norm(scale=False), conv(), norm(center=False))
+            self.right = sequence(norm(epsilon=0.1), conv(), norm(use_global_stats=True))
+            self.head = sequence(nn.GlobalAvgPool2D(), nn.Dense(CLASSES, in_units=4))
+
+    def hybrid_forward(self, F, x):
+        x = self.stem(x)
+        return self.head(F.tanh(self.left(x)) * F.tanh(self.right(x)))
+
+
+def synced(world, net):
+    return net if world.is_reference else hg.sync_batch_norm(net)
+
+
+def uneven(world):
+    """Cuts that give the ranks 1, 2, 5 and more images."""
+    return [1, 3, 8][: world.size - 1]
+
+
+def fit(world, net, data=None, optimizer=SGD, **options):
+    trainer = world.trainer(net, optimizer, **options)
+    for batch in data or batches([12] * 2, IMAGE):
+        trainer.step(world.backward(net, batch, uneven(world)))
+    return weights(net)
+
+
+@PARITY.add
+def batch_norm(world):
+    return fit(world, synced(world, world.initialize(Branches())))
+
+
+@PARITY.add
+def batch_norm_in_a_graph_that_has_run(world):
+    net = world.initialize(Branches())
+    net.hybridize()
+    net(nd.ones((1, *IMAGE)))
+    synced(world, net.stem)
+    return fit(world, synced(world, net), batches([12] * 4, IMAGE), accumulate=2)
+
+
+@PARITY.add
+def batch_norm_with_static_memory(world):
+    net = synced(world, world.initialize(Branches()))
+    net.hybridize(static_alloc=True, static_shape=True)
+    trained = fit(world, net)
+    del net
+    gc.collect()  # its operators would make later cases' steps wait
+    return trained
+
+
+@PARITY.add(tolerance=2e-5)
+def batch_norm_in_resnet20(world):
+    """Ranks with 1, 2 and 5 images. Rounding flips a ReLU now and then, so the steps are small."""
+    net = load_zoo().get_model("cifar_resnet20_v1", classes=CLASSES)
+    net.initialize()
+    net(nd.ones((1, 3, 8, 8)))
+    world.initialize(net).hybridize()
+    optimizer = ("sgd", {"learning_rate": 0.01, "momentum": 0.9})
+    size = 8 if world.size <= 3 else 12
+    return fit(world, synced(world, net), batches([size] * 2, (3, 8, 8)), optimizer)
+
+
+@PARITY.add
+def batch_norm_on_any_axis(world):
+    net = sequence(
+        nn.BatchNorm(axis=-1, in_channels=5),
+        nn.BatchNormReLU(in_channels=2),
+        nn.Dense(6, in_units=5, flatten=False),
+        nn.BatchNorm(axis=2, in_channels=5),
+        nn.Dense(7, "tanh", in_units=60),
+        nn.BatchNorm(in_channels=7),
+        nn.Dense(CLASSES, in_units=7),
+    )
+    return fit(world, synced(world, world.initialize(net)))
+
+
+@PARITY.add
+def batch_norm_in_a_symbol_block(world):
+    """As in GluonCV's detectors."""
+    inner, data = world.initialize(Branches()), mx.sym.var("data")
+    net = sequence(gluon.SymbolBlock(inner(data), data, inner.collect_params()))
+    synced(world, net).hybridize()
+    fit(world, net)
+    return weights(inner)
+
+
+@PARITY.add
+def gluons_sync_batch_norm(world):
+    kind = nn.BatchNorm if world.is_reference else SyncBatchNorm
+    extra = {} if world.is_reference else {"num_devices": 8}
+    net = Branches(lambda **options: kind(in_channels=4, **options, **extra))
+    return fit(world, synced(world, world.initialize(net)))
+
+
+@PARITY.add
+def batch_norm_with_ranks_that_have_no_batch(world):
+    net = synced(world, world.initialize(Branches()))
+    net.hybridize()
+    trainer = world.trainer(net, SGD)
+    first, second, third = batches([12] * 3, IMAGE)
+    with trainer.join():
+        trainer.step(world.backward(net, first))
+        if world.rank == world.size - 1 or world.is_reference:
+            backward(net, *second)
+            trainer.step(12)
+    trainer.step(world.backward(net, third, [12] * (world.size - 1)))
+    return weights(net)
+
+
+@CHECKS.add(when=several_ranks)
+def batch_norm_keeps_the_variance_beside_a_large_mean(world):
+    x = (1e4 + np.random.RandomState(0).randn(24, 3, 20)).astype("float32")
+    layer = hg.sync_batch_norm(nn.BatchNorm(momentum=0))
+    layer.initialize()
+    with autograd.record():
+        y = layer(nd.array(world.share([x])[0]))
+    y.backward()
+    nd.waitall()
+    exact = x.astype(float).var(axis=(0, 2))
+    np.testing.assert_allclose(layer.running_var.data().asnumpy(), exact, rtol=1e-3)
+
+
+@CHECKS.add(when=several_ranks)
+def batch_norm_in_other_types(world):
+    x = np.random.RandomState(0).randn(12, 3, 4)
+    expected = (x - x.mean(axis=(0, 2), keepdims=True)) / x.std(axis=(0, 2), keepdims=True)
+    for dtype, tolerance in (("float16", 4e-3), ("float64", 1e-4)):
+        layer = hg.sync_batch_norm(nn.BatchNorm())
+        layer.cast(dtype)
+        layer.initialize()
+        with autograd.record():
+            y = layer(nd.array(world.share([x])[0], dtype=dtype))
+        y.backward()
+        assert y.dtype == np.dtype(dtype)
+        np.testing.assert_allclose(y.asnumpy(), world.share([expected])[0], atol=tolerance)
+
+
+@CHECKS.add(when=several_ranks)
+def batch_norm_infers_and_exports_on_one_rank(world):
+    net = hg.sync_batch_norm(world.initialize(Branches()))
+    net.hybridize()
+    fit(world, net)
+    if world.rank:
+        return
+    x, calls = nd.array(batches([3], IMAGE)[0][0]), world.job._group.watchdog.calls
+    expected, wrapped = net(x).asnumpy(), sequence(nn.Activation("relu"), net)
+    assert world.job._group.watchdog.calls == calls
+    assert '"Custom"' not in net(mx.sym.var("data")).tojson()
+    wrapped.hybridize()
+    for block, output in ((net, expected), (wrapped, wrapped(x).asnumpy())):
+        block.export(path := world.path("exported"))
+        nodes = json.loads(Path(f"{path}-symbol.json").read_text())["nodes"]
+        assert [node["op"] for node in nodes].count("BatchNorm") == 5
+        loaded = gluon.SymbolBlock.imports(f"{path}-symbol.json", "data", f"{path}-0000.params")
+        assert set(loaded.collect_params()) == set(net.collect_params())
+        np.testing.assert_allclose(loaded(x).asnumpy(), output, atol=1e-5)
+    net.hybridize(False)
+    np.testing.assert_allclose(copy.deepcopy(net)(x).asnumpy(), expected, atol=1e-5)
+
+
+@CHECKS.add(when=several_ranks)
+def unconverted_sync_batch_norm_warns_and_does_not_hang(world):
+    net = world.initialize(Branches(lambda **_: SyncBatchNorm(4, num_devices=world.size)))
+    with pytest.warns(RuntimeWarning, match=r"sync_batch_norm\(net\)"):
+        trained = fit(world, net)
+    assert not np.array_equal(trained[0], world.initial[0])
+
+
+@CHECKS.add
+def batch_norm_refuses_several_contexts(world):
+    net = world.initialize(Branches(), [mx.cpu(0), mx.cpu(1)])
+    with pytest.raises(ValueError, match="one process for each device"):
+        hg.sync_batch_norm(net)
+
+
+@CHECKS.add(when=several_ranks)
+def ranks_in_different_batch_norm_layers_get_an_error(world):
+    net = hg.sync_batch_norm(world.initialize(Branches()))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(operator_sums, "STUCK_SECONDS", 0.2)
+        with autograd.train_mode():
+            (net.left[1] if world.rank else net.stem[1])(nd.ones((2, 4, 3, 3)))
+        with pytest.raises(RuntimeError, match="different batch-norm layers"):
+            world.barrier()
+    fit(world, net)
