@@ -1,5 +1,6 @@
 """Gluon blocks: their cached graphs, and stand-ins for their methods."""
 
+import functools
 import gc
 import inspect
 import json
@@ -12,6 +13,8 @@ from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
 
 Node = dict[str, Any]
 """An operator in a graph's JSON: its "op", "name", "attrs" and "inputs"."""
+Rewrite = Callable[[Node], list[Node]]
+"""Gives a chain of operators in place of one. That of the same name keeps the further inputs."""
 
 
 def all_blocks() -> Iterator[Block]:
@@ -52,27 +55,50 @@ def block_being_traced() -> HybridBlock | None:
     return frame.f_locals["self"] if frame else None
 
 
-def graph_of(block: SymbolBlock) -> dict[str, Any]:
-    return json.loads(block._cached_graph[1].tojson())
+def nodes_of(block: SymbolBlock) -> list[Node]:
+    return json.loads(block._cached_graph[1].tojson())["nodes"]
 
 
-def set_graph(block: HybridBlock, graph: dict[str, Any]) -> None:
+def rewrite_graph(block: HybridBlock, rewrite: Rewrite) -> None:
+    """Replace each operator of the block's graph, and of its subgraphs."""
     inputs, old = block._cached_graph
+    graph = json.loads(old.tojson(), object_hook=functools.partial(_rewritten, rewrite))
     new = mx.sym.load_json(json.dumps(graph))
     is_numpy = isinstance(old, mx.sym.np._Symbol)
     block._cached_graph = inputs, new.as_np_ndarray() if is_numpy else new
 
 
 @contextmanager
-def rewritten_graph(block: HybridBlock, rewrite: Callable[[Node], Node]) -> Iterator[None]:
-    """Meanwhile the block's graph, if it has one, is what `rewrite` makes of each JSON object."""
+def rewritten_graph(block: HybridBlock, rewrite: Rewrite) -> Iterator[None]:
+    """`rewrite_graph` for a while, if the block has a graph."""
     before = block._cached_graph
     if before:
-        set_graph(block, json.loads(before[1].tojson(), object_hook=rewrite))
+        rewrite_graph(block, rewrite)
     try:
         yield
     finally:
         block._cached_graph = before
+
+
+def _rewritten(rewrite: Rewrite, graph: dict[str, Any]) -> dict[str, Any]:
+    if "heads" not in graph:  # some other object of the JSON
+        return graph
+    nodes: list[Node] = []
+    moved: list[tuple[int, int]] = []
+
+    def follow(index: int, output: int, version: int = 0) -> list[int]:
+        return [moved[index][0], moved[index][1] + output, version]
+
+    for old in graph["nodes"]:
+        inputs = [follow(*entry) for entry in old["inputs"]]
+        for node in rewrite(old):
+            takes_all = node["name"] == old["name"]
+            nodes.append(node | {"inputs": inputs if takes_all else inputs[:1]})
+            inputs = [[len(nodes) - 1, 0, 0], *inputs[1:]]
+        moved.append((inputs[0][0], inputs[0][1]))
+    variables = [index for index, node in enumerate(nodes) if node["op"] == "null"]
+    heads = [follow(*entry) for entry in graph["heads"]]
+    return {"nodes": nodes, "arg_nodes": variables, "heads": heads, "attrs": graph.get("attrs", {})}
 
 
 class Hook:

@@ -19,11 +19,12 @@ from hvdgluon.zoo import load_zoo
 from .world import CHECKS, CLASSES, PARITY, backward, batches, several_ranks, weights
 
 IMAGE = (2, 5, 5)
+WIDTH = 16  # from which oneDNN uses its blocked layout
 SGD = ("sgd", {"learning_rate": 0.05, "momentum": 0.9})
 
 
-def conv(inputs=4):
-    return nn.Conv2D(4, 3, padding=1, in_channels=inputs, use_bias=False)
+def conv(inputs=WIDTH):
+    return nn.Conv2D(WIDTH, 3, padding=1, in_channels=inputs, use_bias=False)
 
 
 def sequence(*layers):
@@ -33,13 +34,13 @@ def sequence(*layers):
 
 
 class Branches(nn.HybridBlock):
-    def __init__(self, norm=lambda **options: nn.BatchNorm(in_channels=4, **options)):
+    def __init__(self, norm=lambda **options: nn.BatchNorm(in_channels=WIDTH, **options)):
         super().__init__()
         with self.name_scope():
             self.stem = sequence(conv(2), norm(momentum=0.7), nn.Activation("tanh"))
             self.left = sequence(conv(), norm(scale=False), conv(), norm(center=False))
             self.right = sequence(norm(epsilon=0.1), conv(), norm(use_global_stats=True))
-            self.head = sequence(nn.GlobalAvgPool2D(), nn.Dense(CLASSES, in_units=4))
+            self.head = sequence(nn.GlobalAvgPool2D(), nn.Dense(CLASSES, in_units=WIDTH))
 
     def hybrid_forward(self, F, x):
         x = self.stem(x)
@@ -86,13 +87,16 @@ def batch_norm_with_static_memory(world):
     return trained
 
 
-@PARITY.add(tolerance=2e-5)
+@PARITY.add
 def batch_norm_in_resnet20(world):
-    """Ranks with 1, 2 and 5 images. Rounding flips a ReLU now and then, so the steps are small."""
     net = load_zoo().get_model("cifar_resnet20_v1", classes=CLASSES)
     net.initialize()
     net(nd.ones((1, 3, 8, 8)))
-    world.initialize(net).hybridize()
+    random = np.random.RandomState(0)
+    for weight in net.collect_params(".*weight").values():
+        weight.set_data(nd.array(random.uniform(-0.1, 0.1, weight.shape)))
+    world.initial += weights(net)
+    net.hybridize()
     optimizer = ("sgd", {"learning_rate": 0.01, "momentum": 0.9})
     size = 8 if world.size <= 3 else 12
     return fit(world, synced(world, net), batches([size] * 2, (3, 8, 8)), optimizer)
@@ -126,7 +130,7 @@ def batch_norm_in_a_symbol_block(world):
 def gluons_sync_batch_norm(world):
     kind = nn.BatchNorm if world.is_reference else SyncBatchNorm
     extra = {} if world.is_reference else {"num_devices": 8}
-    net = Branches(lambda **options: kind(in_channels=4, **options, **extra))
+    net = Branches(lambda **options: kind(in_channels=WIDTH, **options, **extra))
     return fit(world, synced(world, world.initialize(net)))
 
 
@@ -198,7 +202,7 @@ def batch_norm_infers_and_exports_on_one_rank(world):
 
 @CHECKS.add(when=several_ranks)
 def unconverted_sync_batch_norm_warns_and_does_not_hang(world):
-    net = world.initialize(Branches(lambda **_: SyncBatchNorm(4, num_devices=world.size)))
+    net = world.initialize(Branches(lambda **_: SyncBatchNorm(WIDTH, num_devices=world.size)))
     with pytest.warns(RuntimeWarning, match=r"sync_batch_norm\(net\)"):
         trained = fit(world, net)
     assert not np.array_equal(trained[0], world.initial[0])
@@ -217,7 +221,7 @@ def ranks_in_different_batch_norm_layers_get_an_error(world):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(operator_sums, "STUCK_SECONDS", 0.2)
         with autograd.train_mode():
-            (net.left[1] if world.rank else net.stem[1])(nd.ones((2, 4, 3, 3)))
+            (net.left[1] if world.rank else net.stem[1])(nd.ones((2, WIDTH, 3, 3)))
         with pytest.raises(RuntimeError, match="different batch-norm layers"):
             world.barrier()
     fit(world, net)

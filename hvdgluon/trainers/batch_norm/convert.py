@@ -1,5 +1,6 @@
 """`sync_batch_norm`: finding a net's batch-norm layers, and giving them our operator."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Sequence
@@ -13,13 +14,14 @@ from hvdgluon.comm.headers import by_rank
 from hvdgluon.comm.job import current_group
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.tensors import blocks
+from hvdgluon.tensors.blocks import Node
 from hvdgluon.tensors.parameters import context_count
 from hvdgluon.trainers.batch_norm.hooks import (
     GLUONS_OPERATOR,
     GraphForward,
     LayerForward,
     check_one_context,
-    convert_node,
+    converted_node,
 )
 from hvdgluon.trainers.batch_norm.operator import register_layer
 from hvdgluon.trainers.statistics import is_statistic
@@ -74,14 +76,16 @@ def warn_of_gluons_own(group: Group, parameters: Sequence[Parameter]) -> None:
     for block in found:
         contexts = max(1, *map(context_count, blocks.own_parameters(block)))
         if isinstance(block, SymbolBlock):
-            graph = blocks.graph_of(block)
-            for node in graph["nodes"]:
-                if node["op"] == GLUONS_OPERATOR:
-                    node["attrs"]["ndev"] = str(contexts)
-            blocks.set_graph(block, graph)
+            blocks.rewrite_graph(block, functools.partial(_waiting_for, contexts))
         else:
             blocks.operator_attributes(block)["ndev"] = contexts
     blocks.forget_graphs_with([p for block in found for p in blocks.own_parameters(block)])
+
+
+def _waiting_for(contexts: int, node: Node) -> list[Node]:
+    if node["op"] == GLUONS_OPERATOR:
+        node["attrs"]["ndev"] = str(contexts)
+    return [node]
 
 
 def _gluons_own(parameters: Sequence[Parameter]) -> list[Block]:
@@ -126,13 +130,15 @@ def _convert(group: Group, candidates: Sequence[Block], operators: Sequence[str]
 
 
 def _convert_graph(block: SymbolBlock, operators: Sequence[str]) -> None:
-    graph = blocks.graph_of(block)
-    nodes = graph["nodes"]
-    for node in nodes:
-        if node["op"] in operators:
-            names = [nodes[index]["name"] for index, *_ in node["inputs"][3:]]
-            convert_node(node, _number(*(block.params[name] for name in names)))
-    blocks.set_graph(block, graph)
+    names = [node["name"] for node in blocks.nodes_of(block)]
+
+    def convert(node: Node) -> list[Node]:
+        if node["op"] not in operators:
+            return [node]
+        statistics = [block.params[names[index]] for index, *_ in node["inputs"][3:]]
+        return converted_node(node, _number(*statistics))
+
+    blocks.rewrite_graph(block, convert)
     GraphForward(block)
 
 
@@ -144,7 +150,7 @@ def _number(running_mean: Parameter, running_var: Parameter) -> int:
 
 def _layer_count(block: Block, operators: Sequence[str]) -> int:
     if isinstance(block, SymbolBlock):
-        return sum(node["op"] in operators for node in blocks.graph_of(block)["nodes"])
+        return sum(node["op"] in operators for node in blocks.nodes_of(block))
     return isinstance(block, _LAYERS)
 
 

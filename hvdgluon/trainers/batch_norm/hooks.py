@@ -15,6 +15,10 @@ from hvdgluon.tensors.parameters import context_count
 from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true
 
 GLUONS_OPERATOR = "_contrib_SyncBatchNorm"
+_COPY = "_in_default_layout"
+"""Ends the names of the copies around our operator. Given an input or a gradient in oneDNN's
+blocked layout, MXNet makes such a copy itself, but frees it before a custom operator runs.
+SwapAxis, which by default swaps nothing, is the fastest copy that is never made in place."""
 _ONLY_GLUONS = ("ndev", "key")
 _ONLY_OURS = ("op_type", "layer")
 
@@ -86,7 +90,10 @@ class Operators:
         attributes = _without(attributes, _ONLY_GLUONS)
         if self._layer is None or not _needs_other_ranks(attributes):
             return self._root.BatchNorm(*inputs, **attributes)
-        return self._root.Custom(*inputs, op_type=OP_TYPE, layer=self._layer, **attributes)
+        x, *parameters = inputs
+        x = self._root.SwapAxis(x, name="data" + _COPY)
+        y = self._root.Custom(x, *parameters, op_type=OP_TYPE, layer=self._layer, **attributes)
+        return self._root.SwapAxis(y, name="output" + _COPY)
 
     def _normalize_with_relu(self, *inputs: Any, **attributes: Any) -> Any:
         return self._root.relu(self._normalize(*inputs, **attributes))
@@ -96,12 +103,15 @@ class Operators:
         return self._normalize(*classic, **attributes).as_np_ndarray()
 
 
-def convert_node(node: Node, layer: int) -> None:
+def converted_node(node: Node, layer: int) -> list[Node]:
     attributes = _without(node.get("attrs", {}), _ONLY_GLUONS)
-    if _needs_other_ranks(attributes):
-        node.update(op="Custom", attrs=attributes | {"op_type": OP_TYPE, "layer": str(layer)})
-    else:
-        node.update(op="BatchNorm", attrs=attributes)
+    if not _needs_other_ranks(attributes):
+        return [node | {"op": "BatchNorm", "attrs": attributes}]
+    attributes |= {"op_type": OP_TYPE, "layer": str(layer)}
+    before, after = (
+        {"op": "SwapAxis", "name": f"{node['name']}_{side}{_COPY}"} for side in ("data", "output")
+    )
+    return [before, node | {"op": "Custom", "attrs": attributes}, after]
 
 
 def check_one_context(parameters: Iterable[Parameter]) -> None:
@@ -113,10 +123,10 @@ def check_one_context(parameters: Iterable[Parameter]) -> None:
         )
 
 
-def _plain_node(node: Node) -> Node:
-    if node.get("op") != "Custom" or node["attrs"]["op_type"] != OP_TYPE:
-        return node
-    return node | {"op": "BatchNorm", "attrs": _without(node["attrs"], _ONLY_OURS)}
+def _plain_node(node: Node) -> list[Node]:
+    if node["op"] == "Custom" and node["attrs"]["op_type"] == OP_TYPE:
+        return [node | {"op": "BatchNorm", "attrs": _without(node["attrs"], _ONLY_OURS)}]
+    return [] if node["name"].endswith(_COPY) else [node]
 
 
 def _needs_other_ranks(attributes: dict[str, Any]) -> bool:
