@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -12,50 +11,21 @@ from mxnet.gluon.data import BatchSampler
 from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
 
 from hvdgluon.comm.job import current_job
-from hvdgluon.data.activity import is_cut_short, note_wait_for_batch, training_steps
-from hvdgluon.data.batching import derive_seed, rank_batches, whole_number
+from hvdgluon.data.activity import is_cut_short, note_loop, note_wait_for_batch
+from hvdgluon.data.batching import derive_seed, rank_batches, share, whole_number
+from hvdgluon.data.loop import Loop
 from hvdgluon.data.order import GlobalOrder
 from hvdgluon.data.prefetch import Prefetcher
+from hvdgluon.data.streams import with_global_streams
 from hvdgluon.data.workers import NoWorkers, ProcessWorkers, Task, ThreadWorkers, Workers
 from hvdgluon.errors import UsageError
-from hvdgluon.tensors.loader import batch_sampler_arguments
+from hvdgluon.tensors.loader import GluonLoader, batch_sampler_arguments
 
 _STATE_FORMAT = 1
 _LONGEST_WAIT = 2e6  # Seconds. More overflows the milliseconds of poll(2).
 
 
-@dataclass(eq=False)
-class _Loop:
-    """How far one loop has come."""
-
-    position: int
-    steps_on_each_batch: bool
-    """Whether a step has followed each batch but the latest. A new loop starts with the last's."""
-    batches: int = 0
-    previous_position: int = 0
-    steps_at_yield: int = 0
-    latest_was_trained: bool | None = None
-    """Set when the loop ends."""
-
-    def note_batch(self, position: int) -> None:
-        if self.batches:
-            so_far = self.steps_on_each_batch or self.batches == 1
-            self.steps_on_each_batch = so_far and self.has_trained_on_latest()
-        self.previous_position, self.position = self.position, position
-        self.batches += 1
-        self.steps_at_yield = training_steps()
-
-    def has_trained_on_latest(self) -> bool:
-        if self.latest_was_trained is None:
-            return training_steps() > self.steps_at_yield
-        return self.latest_was_trained
-
-    def has_unused_batch(self) -> bool:
-        """Whether the script steps after every batch, but has not after the latest one."""
-        return self.steps_on_each_batch and not self.has_trained_on_latest()
-
-
-class DataLoader:
+class DataLoader(GluonLoader):
     """Takes `gluon.data.DataLoader`'s arguments, and yields this rank's part of each global batch.
 
     `batch_size` is per rank; `global_batch_size` instead fixes the total at any job size. The
@@ -113,6 +83,10 @@ class DataLoader:
             )
         if batch_sampler is None or global_batch_size is not None:
             global_batch_size = _global_batch(batch_size, global_batch_size, self._size)
+            if batch_size is not None:
+                sampler = with_global_streams(sampler, batch_size, global_batch_size)
+            rows = share(0, global_batch_size, self._rank, self._size)
+            batch_size = rows.stop - rows.start
         self._order = GlobalOrder(
             dataset, global_batch_size, last_batch or "keep", shuffle, sampler, self._seed
         )
@@ -126,8 +100,12 @@ class DataLoader:
         num_workers = max(0, whole_number("num_workers", num_workers))
         prefetch = 2 * num_workers if prefetch is None else whole_number("prefetch", prefetch)
         self._prefetch = max(0, prefetch)
+        if batchify_fn is None:
+            is_forked = num_workers and not thread_pool
+            batchify_fn = default_mp_batchify_fn if is_forked else default_batchify_fn
+        self._set_gluon_attributes(dataset, batchify_fn, num_workers, batch_size)
         self._workers = _start_workers(dataset, batchify_fn, num_workers, thread_pool, timeout)
-        self._auto_reload = auto_reload
+        self.auto_reload = auto_reload
         self._preloaded: Prefetcher | None = None
         self._steps_on_each_batch = False
         self._counted = (-1, 0), 0
@@ -145,9 +123,20 @@ class DataLoader:
         if epoch != self._epoch:
             self._move_to(epoch, start=0)
 
+    def refresh(self) -> None:
+        """Start loading the next loop's batches now, from the data set as it is now."""
+        self.clean()
+        self._preloaded = self._start_loading()
+
+    def clean(self) -> None:
+        """Drop the batches that were loaded ahead for the next loop."""
+        if self._preloaded is not None:
+            self._preloaded.close()
+        self._preloaded = None
+
     def __len__(self) -> int:
         """The number of batches that the next loop yields on this rank."""
-        place = (self._epoch + 1, 0) if self._left_at_end else (self._epoch, self._start)
+        place = self._next_place()
         if place != self._counted[0]:
             count, start = self._order.skip_full_batches(*place)
             self._counted = place, count + len(self._batches(place[0], start))
@@ -157,11 +146,13 @@ class DataLoader:
         asked_at = time.perf_counter()
         if self._left_at_end:  # zip() takes its second loader's last batch, and never asks again
             self._move_to(self._epoch + 1, start=0)
-        loops, loop = self._loops, _Loop(self._start, self._steps_on_each_batch)
+        loops, loop = self._loops, Loop(self._start, self._steps_on_each_batch)
         length = len(self)
         batches, self._preloaded = self._preloaded or self._start_loading(), None
+        loaded = note_loop(len(self._dataset))
         try:
-            for batch, position in batches:
+            for batch, (indices, position) in batches:
+                loaded.add(indices)
                 if self._size > 1 and loop.batches == 1 and loop.has_trained_on_latest():
                     self._order.note_order(self._epoch)
                 loop.note_batch(position)
@@ -174,6 +165,7 @@ class DataLoader:
                 asked_at = time.perf_counter()
         finally:
             batches.close()
+            loaded.forget_if_trained()
             loop.latest_was_trained = trained = loop.has_trained_on_latest()
             is_peek = loop.batches == 0 or (loop.batches == 1 and not trained)
             if not is_peek:
@@ -232,10 +224,19 @@ class DataLoader:
         self._left_at_end = False
         self._epoch = epoch
         self._start = start
-        self._loops: list[_Loop] = []
-        if self._preloaded is not None:
-            self._preloaded.close()
-        self._preloaded = self._start_loading() if self._auto_reload else None
+        self._loops: list[Loop] = []
+        self.clean()
+        if self.auto_reload:
+            self.refresh()
+
+    def _next_place(self) -> tuple[int, int]:
+        """The epoch and position at which the next loop starts."""
+        return (self._epoch + 1, 0) if self._left_at_end else (self._epoch, self._start)
+
+    def _next_batches(self) -> Iterator[list[Any]]:
+        epoch, start = self._next_place()
+        indices = self._order.indices(epoch)
+        return (indices[run].tolist() for run, _ in self._batches(epoch, start))
 
     def _batches(self, epoch: int, start: int) -> list[tuple[slice, int]]:
         return rank_batches(start, self._order.batch_ends(epoch, start), self._rank, self._size)
@@ -245,7 +246,9 @@ class DataLoader:
         # A seed for each batch, so that augmentation does not depend on which worker loads it.
         seed_at = partial(derive_seed, self._seed, self._epoch, self._job_rank)
         batches = self._batches(self._epoch, self._start)
-        tasks = ((Task(indices[run].tolist(), seed_at(end)), end) for run, end in batches)
+        tasks = (
+            (Task(indices[run].tolist(), seed_at(end)), (indices[run], end)) for run, end in batches
+        )
         return Prefetcher(self._workers, tasks, self._prefetch)
 
 
@@ -267,17 +270,15 @@ def _global_batch(batch_size: int | None, global_batch_size: int | None, size: i
 
 
 def _start_workers(
-    dataset: Any, batchify_fn: Callable | None, count: int, threads: bool, timeout: float
+    dataset: Any, batchify_fn: Callable, count: int, threads: bool, timeout: float
 ) -> Workers:
     if not isinstance(timeout, Real) or not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    if batchify_fn is not None and not callable(batchify_fn):
+    if not callable(batchify_fn):
         raise UsageError(f"batchify_fn must be a function of a list of samples: {batchify_fn!r}.")
-    default = default_mp_batchify_fn if count and not threads else default_batchify_fn
-    batchify = default if batchify_fn is None else batchify_fn
 
     def load(indices: list[Any]) -> Any:
-        return batchify([dataset[index] for index in indices])
+        return batchify_fn([dataset[index] for index in indices])
 
     if count == 0:
         return NoWorkers(load)

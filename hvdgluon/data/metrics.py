@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -10,18 +10,26 @@ import mxnet as mx
 import numpy as np
 
 from hvdgluon.comm.job import current_group
+from hvdgluon.data.activity import loaded_indices
+from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import JobError, UsageError
+from hvdgluon.tensors import coco
 from hvdgluon.tensors.metrics import State, rule_for
 
 Metric = TypeVar("Metric")
 Merge = Callable[[Any, Any], Any]
 
 
-def reduce_metric(metric: Metric, merge: Merge | None = None) -> Metric:
+def reduce_metric(
+    metric: Metric, merge: Merge | None = None, *, indices: Iterable[int] | None = None
+) -> Metric:
     """A copy of `metric` that holds every rank's counts. All ranks must call this together.
 
     For a class of your own, `merge(total, other)` adds one more rank's metric, `other`, into
     `total`. In a `CompositeEvalMetric`, it is used for the members that have no built-in rule.
+
+    GluonCV's COCO metrics need the data set's index of each sample that this rank saw. `indices`
+    gives them, in order, if the samples did not come from a `DataLoader` or a `SplitSampler`.
     """
     if not isinstance(metric, mx.metric.EvalMetric):
         raise UsageError(
@@ -30,9 +38,15 @@ def reduce_metric(metric: Metric, merge: Merge | None = None) -> Metric:
         )
     if merge is not None and not callable(merge):
         raise UsageError(f"merge must be a function, merge(total, other), not {merge!r}.")
+    if indices is not None and not isinstance(indices, Iterable):
+        raise UsageError(f"indices must be a list of whole numbers, not {indices!r}.")
+    given = None if indices is None else [whole_number("Each index", each) for each in indices]
+    find_indices = loaded_indices if given is None else lambda count, lengths: given
     # Judged after the exchange, so that all ranks raise together: a subclass may have added its
     # state only where it saw samples.
-    snapshot = _snapshot(metric, prefer_merge=merge is not None and not _members(metric))
+    snapshot = _snapshot(
+        metric, find_indices, prefer_merge=merge is not None and not _members(metric)
+    )
     snapshots = current_group().allgather(snapshot, call="reduce_metric")
     return _merged(metric, snapshots, merge)
 
@@ -41,22 +55,24 @@ def _members(metric: Any) -> list[Any]:
     return metric.metrics if isinstance(metric, mx.metric.CompositeEvalMetric) else []
 
 
-def _snapshot(metric: Any, prefer_merge: bool) -> State:
+def _snapshot(metric: Any, find_indices: coco.FindIndices, prefer_merge: bool) -> State:
     rule = rule_for(metric)
     added = rule.unexplained(metric) if rule else []
     settings = [f"{name}={getattr(metric, name)!r}" for name in rule.settings] if rule else []
     members = [type(member).__name__ for member in _members(metric)]
     snapshot: State = {
         "kind": f"{type(metric).__name__}({', '.join(settings + members)})",
-        "members": [_snapshot(member, prefer_merge=False) for member in _members(metric)],
+        "members": [_snapshot(member, find_indices, False) for member in _members(metric)],
         "added": added,
+        "prefers_merge": prefer_merge,
         "counts": None,
         "attributes": None,
     }
-    if rule and not added and not prefer_merge:
-        snapshot["counts"] = rule.export(metric)
+    needs_merge = not rule or added or prefer_merge
+    if rule and (rule.is_coco or not needs_merge):
+        snapshot["counts"] = rule.export(metric, find_indices)
     # Another rank's copy of a subclass may need merge= even if this one does not seem to.
-    if snapshot["counts"] is None or not type(metric).__module__.startswith(("mxnet.", "gluoncv.")):
+    if needs_merge or not type(metric).__module__.startswith(("mxnet.", "gluoncv.")):
         snapshot["attributes"] = {}
         for name, value in vars(metric).items():
             with suppress(TypeError):
@@ -72,27 +88,36 @@ def _merged(metric: Any, snapshots: list[State], merge: Merge | None) -> Any:
             "on every rank, and reduce them in the same order."
         )
     rule = rule_for(metric)
-    if rule and all(snapshot["counts"] is not None for snapshot in snapshots):
+    counts = [snapshot["counts"] for snapshot in snapshots]
+    added = sorted({name for snapshot in snapshots for name in snapshot["added"]})
+    sent = [snapshot["attributes"] for snapshot in snapshots]
+    if rule and not added and not any(snapshot["prefers_merge"] for snapshot in snapshots):
         total = _copy(metric)
-        rule.combine(total, [copy.deepcopy(snapshot["counts"]) for snapshot in snapshots])
-    elif any(snapshot["attributes"] is None for snapshot in snapshots):
+        rule.combine(total, copy.deepcopy(counts))
+    elif any(attributes is None for attributes in sent):
         raise JobError(
             "Only some ranks passed merge= to reduce_metric, or gave the metric attributes of "
             "their own. Pass merge= on all of them."
         )
     elif merge is None:
-        added = sorted({name for snapshot in snapshots for name in snapshot["added"]})
         why = f"it adds {', '.join(added)} to its base class" if added else "its class is unknown"
+        lines = _merge_lines(sent, added if rule and rule.is_coco else None)
         raise UsageError(
             f"reduce_metric cannot tell how to merge a {type(metric).__name__}: {why}. Pass a "
             "function that adds one rank's metric into the total, such as:\n"
             "    def merge(total, other):\n"
-            "        total.sum_metric += other.sum_metric\n"
-            "        total.num_inst += other.num_inst\n"
-            "    reduce_metric(metric, merge=merge)"
+            + "".join(f"        {line}\n" for line in lines)
+            + "    reduce_metric(metric, merge=merge)"
         )
     else:
-        total = _fold(metric, [snapshot["attributes"] for snapshot in snapshots], merge)
+        total = _fold(metric, sent, merge)
+        # A merge cannot know which images a rank saw, so the rule has the last word on results.
+        if rule and rule.is_coco and not coco.refusal(total, counts):
+            rule.combine(total, counts)
+        elif rule and rule.is_coco and _pack(vars(total)["_results"]) == sent[0]["_results"]:
+            raise UsageError(coco.refusal(total, counts))
+    if rule and rule.is_coco and current_group().rank == 0:
+        coco.keep_results(metric, total)
     if members := _members(metric):
         total.metrics = [
             _merged(member, [snapshot["members"][i] for snapshot in snapshots], merge)
@@ -101,16 +126,35 @@ def _merged(metric: Any, snapshots: list[State], merge: Merge | None) -> Any:
     return total
 
 
+def _merge_lines(sent: list[State], names: list[str] | None) -> list[str]:
+    """The body of a merge for the sums, and for whatever else differs between the ranks."""
+    lines = []
+    for name in sorted(set(sent[0]).intersection(*sent, sent[0] if names is None else names)):
+        kind, value = sent[0][name]
+        is_sum = name.endswith(("sum_metric", "num_inst")) and kind == "value"
+        if not is_sum and len({repr(attributes[name]) for attributes in sent}) == 1:
+            continue
+        if kind in ("list", "tuple") or isinstance(value, _ADDABLE):
+            lines.append(f"total.{name} += other.{name}")
+        elif kind in ("set", "frozenset"):
+            lines.append(f"total.{name} |= other.{name}")
+        else:
+            lines.append(f"...  # Combine total.{name} with other.{name}.")
+    return lines or ["...  # Add other's counts to total's."]
+
+
 def _fold(metric: Any, sent: list[State], merge: Merge) -> Any:
     travelled = {name for each in sent for name in each}
     total = _copy(metric)
     for name in travelled - sent[0].keys():
         vars(total).pop(name, None)
     _restore(total, sent[0], metric)
+    _detach_from_files(total)
     for each in sent[1:]:
         # What cannot travel is left out. Standing in this rank's value would count it many times.
         other = object.__new__(type(metric))
         _restore(other, each, metric)
+        _detach_from_files(other)
         try:
             result = merge(total, other)
         except AttributeError as error:
@@ -137,20 +181,29 @@ def _restore(target: Any, attributes: State, ours: Any) -> None:
 
 def _copy(metric: Any) -> Any:
     """A copy that shares only what cannot be copied, such as a lock, and functions."""
-    duplicate = object.__new__(type(metric))
+    duplicate, rule = object.__new__(type(metric)), rule_for(metric)
     for name, value in vars(metric).items():
         vars(duplicate)[name] = value
+        if rule and name in rule.shared:
+            continue
         # Copying a bound method would copy its object, which may be a whole network.
         if not callable(value) and not _holds_function(value) and value is not _members(metric):
             with suppress(TypeError):
                 vars(duplicate)[name] = copy.deepcopy(value)
+    _detach_from_files(duplicate)
     return duplicate
+
+
+def _detach_from_files(duplicate: Any) -> None:
+    if (rule := rule_for(duplicate)) and rule.is_coco:
+        coco.give_own_file(duplicate)
 
 
 def _holds_function(value: Any) -> bool:
     return isinstance(value, dict) and any(map(callable, value.values()))
 
 
+_ADDABLE = (int, float, np.number, np.ndarray, mx.nd.NDArray)
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
 
 

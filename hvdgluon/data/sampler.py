@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from mxnet.gluon.data import Sampler
 
 from hvdgluon.comm.job import current_job
+from hvdgluon.data.activity import note_loop
 from hvdgluon.data.batching import share, shuffled, whole_number
 from hvdgluon.errors import UsageError
 
@@ -58,6 +59,8 @@ class SplitSampler(Sampler):
     def __iter__(self) -> Iterator[int]:
         epoch = self._epoch
         order = shuffled(self._length, self._seed, epoch) if self._shuffle else range(self._length)
-        yield from map(int, order[self._share])
+        loaded, indices = note_loop(self._length), list(map(int, order[self._share]))
+        yield from indices
+        loaded.add(indices)
         if self._epoch == epoch:
             self._epoch += 1

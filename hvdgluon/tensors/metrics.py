@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from hvdgluon.tensors import coco
+
 State = dict[str, Any]
 
 _INSTANCES = ("num_inst", "global_num_inst")
@@ -119,15 +121,27 @@ class Rule:
     others: tuple[str, ...] = ()  # Attributes that stay as they are on each rank.
     combine: Callable[[Any, list[State]], None] = _add
     exporter: Callable[[Any, tuple[str, ...]], State] = _export_attributes
+    shared: tuple[str, ...] = ()  # Attributes too large to copy.
 
-    def export(self, metric: Any) -> State:
+    @property
+    def is_coco(self) -> bool:
+        return self.combine is coco.combine
+
+    def export(self, metric: Any, find_indices: coco.FindIndices) -> State:
+        if self.is_coco:
+            return coco.export(metric, find_indices)
         return self.exporter(metric, (*_SUMS, *self.counts))
 
     def unexplained(self, metric: Any) -> list[str]:
         """Attributes that a subclass added."""
-        return sorted(
-            vars(metric).keys() - {*_EVERY_METRIC_HAS, *self.settings, *self.counts, *self.others}
-        )
+        known = {*_EVERY_METRIC_HAS, *self.settings, *self.counts, *self.others, *self.shared}
+        return sorted(vars(metric).keys() - known)
+
+
+def _coco_rule(settings: tuple[str, ...], *others: str) -> Rule:
+    others = ("_filename", "_cleanup", *others)
+    shared = ("dataset", "_img_ids", "_results", "_coco_eval", "_cocomask")
+    return Rule(settings, others=others, combine=coco.combine, shared=shared)
 
 
 _MXNET = {
@@ -149,6 +163,17 @@ _MXNET = {
 }
 _GLUONCV = {
     "accuracy.Accuracy": Rule(("axis", "ignore_labels")),
+    "coco_detection.COCODetectionMetric": _coco_rule(
+        ("_score_thresh",), "_current_id", "_data_shape", "_post_affine"
+    ),
+    "coco_instance.COCOInstanceMetric": _coco_rule(
+        ("_score_thresh", "_use_ext"),
+        *("_current_id", "_starting_id", "_dump_to_file"),
+        *("_bbox_result", "_segm_result", "_bbox_filename", "_segm_filename"),
+    ),
+    "coco_keypoints.COCOKeyPointsMetric": _coco_rule(
+        ("_in_vis_thresh",), "_recorded_ids", "_data_shape"
+    ),
     "heatmap_accuracy.HeatmapAccuracy": Rule(("axis", "ignore_labels", "hm_type", "threshold")),
     "rcnn.MaskAccMetric": Rule(),
     "rcnn.MaskFGAccMetric": Rule(),
