@@ -89,6 +89,12 @@ def compare(
         float, typer.Option(metavar="TIMES", help="Make one worker compute this much slower.")
     ] = 1,
     stock: Annotated[bool, typer.Option(help="Whether sync includes the stock trainers.")] = True,
+    sync_batch_norm: Annotated[
+        bool,
+        typer.Option(
+            "--sync-batch-norm", help="Also run with batch norm across ranks, and show its cost."
+        ),
+    ] = False,
     epochs: Annotated[
         int | None, typer.Option(help="Passes over the training data. [default: 10]")
     ] = None,
@@ -166,6 +172,7 @@ def compare(
         parse_modes(split_names("--modes", modes)),
         stock=stock,
         cluster=cluster,
+        sync_batch_norm=sync_batch_norm,
     )
     _unwind_on_hangup()
     with shown_progress(1 if command else (_MODEL_DEFAULTS | of_model)["epochs"]) as observer:

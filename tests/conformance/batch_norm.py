@@ -188,8 +188,9 @@ def batch_norm_infers_and_exports_on_one_rank(world):
     expected, wrapped = net(x).asnumpy(), sequence(nn.Activation("relu"), net)
     assert world.job._group.watchdog.calls == calls
     assert '"Custom"' not in net(mx.sym.var("data")).tojson()
-    wrapped.hybridize()
-    for block, output in ((net, expected), (wrapped, wrapped(x).asnumpy())):
+    for block in (net, wrapped):
+        block.hybridize()
+        output = block(x).asnumpy()
         block.export(path := world.path("exported"))
         nodes = json.loads(Path(f"{path}-symbol.json").read_text())["nodes"]
         assert [node["op"] for node in nodes].count("BatchNorm") == 5

@@ -44,6 +44,24 @@ module.fit(data, kvstore=store, optimizer=optimizer, num_epoch=2)
 np.save(f"{sys.argv[1]}-{rank}", module.get_params()[0]["fullyconnected0_weight"].asnumpy())
 """
 
+SYNC_BATCH_NORM = """
+import horovod.mxnet as hvd, mxnet as mx, numpy as np
+hvd.init()
+net = mx.gluon.nn.HybridSequential()
+net.add(mx.gluon.contrib.nn.SyncBatchNorm(1, num_devices=hvd.size(), momentum=0))
+net.initialize()
+net.hybridize()
+x = mx.nd.array([[0], [2]]) + 10 * hvd.rank()
+with mx.autograd.train_mode():
+    net(x).wait_to_read()
+trainer = hvd.DistributedTrainer(net.collect_params(), "sgd")
+with mx.autograd.record():
+    y = net(x)
+y.backward()
+trainer.step(2)
+np.save(f"out-{hvd.rank()}", net[0].running_var.data().asnumpy())
+"""
+
 
 def run(folder, backend, *options, command=("train.py", "out")):
     words = ["hvdgluon", "run", "-n", "2", "--backend", backend, *options, "--", "python", *command]
@@ -93,6 +111,11 @@ def test_an_asynchronous_script_gets_the_asynchronous_trainer(tmp_path):
     write(tmp_path, "async", after_epoch="print(trainer.stats['path'], trainer.stats['accepted'])")
     assert run(tmp_path, "kvstore", "--drop-in").stdout.count("kvstore-async 16") == 2
     assert "Launch it with --backend kvstore" in run(tmp_path, "horovod", "--drop-in").stderr
+
+
+def test_gluons_sync_batch_norm_spans_the_job(tmp_path):
+    (tmp_path / "train.py").write_text(SYNC_BATCH_NORM)
+    assert weights(tmp_path, "kvstore", "--drop-in") == pytest.approx(np.var([0, 2, 10, 12]))
 
 
 def test_a_plain_script_is_refused_with_the_three_lines(tmp_path):

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from hvdgluon.launch.cluster import Cluster
 
 COMPRESSIONS = ("fp16", "powersgd", "2bit")
 INDEPENDENT_MODES = ("async", "easgd", "redis")
+SYNC_BN_SUFFIX = "-syncbn"
 REDIS_URL_VARIABLE = "HVDGLUON_REDIS_URL_FILE"
 
 
@@ -26,6 +27,7 @@ class Contender:
     shared_memory: bool = False
     mode: str = "sync"
     bandwidth: float | None = None
+    sync_batch_norm: bool = False
 
     @property
     def family(self) -> str:
@@ -49,6 +51,11 @@ class Contender:
     def setting(self) -> tuple[Any, ...]:
         """Equal for two that measure the same thing, whatever they are called."""
         return tuple(getattr(self, field.name) for field in fields(Contender)[1:])
+
+
+def with_sync_batch_norm(contender: Contender) -> Contender:
+    name = contender.name.replace(contender.family, f"{contender.family}{SYNC_BN_SUFFIX}", 1)
+    return replace(contender, name=name, sync_batch_norm=True)
 
 
 def _by_name(contenders: Iterable[Contender]) -> dict[str, Contender]:

@@ -30,17 +30,20 @@ class JoinedTrainer:
 
 def join(
     contender: Contender,
-    params: gluon.ParameterDict,
+    net: gluon.Block,
     optimizer: str,
     optimizer_params: dict[str, Any],
     total_batch: int,
 ) -> JoinedTrainer:
     """Connect this process to its job, and build the trainer."""
+    params = net.collect_params()
     if contender.mode == "floor":
         return JoinedTrainer(int(os.environ["HVDGLUON_RANK"]), None, lambda _: None)
     if contender.stock:
         return _join_stock(contender, params, optimizer, optimizer_params, total_batch)
     job = hg.init(kvstore=store_mode(contender), ctx=mx.cpu())
+    if contender.sync_batch_norm:
+        hg.sync_batch_norm(net)
     if contender.mode in ("async", "redis"):
         # Each push is an update from one share, so a sample then moves the weights as far as in
         # a synchronous run.

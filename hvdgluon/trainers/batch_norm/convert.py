@@ -59,13 +59,21 @@ def convert_gluons_own(group: Group, parameters: Sequence[Parameter]) -> None:
     """The SyncBatchNorm layers among a trainer's parameters. All ranks call it together."""
     if group.backend.asynchronous or any(context_count(p) > 1 for p in parameters):
         warn_of_gluons_own(group, parameters)
-    elif any(map(is_statistic, parameters)):
-        _convert(group, _gluons_own(parameters), (GLUONS_OPERATOR,))
+    else:
+        convert_layers_of(group, parameters, (GLUONS_OPERATOR,))
+
+
+def convert_layers_of(
+    group: Group, parameters: Sequence[Parameter], operators: Sequence[str] = _OPERATORS
+) -> None:
+    """For a caller that has a trainer's parameters, and not its net."""
+    if any(map(is_statistic, parameters)):
+        _convert(group, _blocks_with(parameters, operators), operators)
 
 
 def warn_of_gluons_own(group: Group, parameters: Sequence[Parameter]) -> None:
     """It joins only one process's contexts, and would wait for ever for any more."""
-    if group.size == 1 or not (found := _gluons_own(parameters)):
+    if group.size == 1 or not (found := _blocks_with(parameters, (GLUONS_OPERATOR,))):
         return
     warnings.warn(
         "Gluon's SyncBatchNorm joins only the contexts of one process, so each rank normalises "
@@ -88,24 +96,23 @@ def _waiting_for(contexts: int, node: Node) -> list[Node]:
     return [node]
 
 
-def _gluons_own(parameters: Sequence[Parameter]) -> list[Block]:
-    """The blocks with Gluon's operator that are not converted, in the order of `parameters`."""
+def _blocks_with(parameters: Sequence[Parameter], operators: Sequence[str]) -> list[Block]:
+    """Those with such an operator that are not converted, in the order of `parameters`."""
     places = {p: place for place, p in enumerate(parameters) if is_statistic(p)}
-    found = {}
+    owners = {}
     for block in blocks.all_blocks() if places else ():
-        if isinstance(block, SyncBatchNorm | SymbolBlock) and not _is_converted(block):
-            own = [places[p] for p in blocks.own_parameters(block) if p in places]
-            if own and _layer_count(block, (GLUONS_OPERATOR,)):
-                found[block] = min(own)
+        if isinstance(block, (*_LAYERS, SymbolBlock)):
+            if own := [places[p] for p in blocks.own_parameters(block) if p in places]:
+                owners[block] = min(own)
     # A SymbolBlock may be built on layers that are garbage, which not all ranks have collected.
-    graphs = [block for block in found if isinstance(block, SymbolBlock)]
+    graphs = [block for block in owners if isinstance(block, SymbolBlock)]
     in_graphs = {p for block in graphs for p in blocks.own_parameters(block)}
-    layers = [block for block in found if in_graphs.isdisjoint(blocks.own_parameters(block))]
-    return sorted([*graphs, *layers], key=found.__getitem__)
+    layers = [block for block in owners if in_graphs.isdisjoint(blocks.own_parameters(block))]
+    found = [b for b in (*graphs, *layers) if not _is_converted(b) and _layer_count(b, operators)]
+    return sorted(found, key=owners.__getitem__)
 
 
 def _convert(group: Group, candidates: Sequence[Block], operators: Sequence[str]) -> None:
-    """`operators` are those to replace in a SymbolBlock's graph."""
     if group.backend.asynchronous and group.size > 1:
         raise UsageError(
             "sync_batch_norm makes the ranks wait for each other in every layer, which "
@@ -151,7 +158,7 @@ def _number(running_mean: Parameter, running_var: Parameter) -> int:
 def _layer_count(block: Block, operators: Sequence[str]) -> int:
     if isinstance(block, SymbolBlock):
         return sum(node["op"] in operators for node in blocks.nodes_of(block))
-    return isinstance(block, _LAYERS)
+    return isinstance(block, _LAYERS if "BatchNorm" in operators else SyncBatchNorm)
 
 
 def _is_converted(block: Block) -> bool:

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hvdgluon.errors import UsageError
-from hvdgluon.tools.measure.contenders import COMPRESSIONS, CONTENDERS, Contender
+from hvdgluon.tools.measure.contenders import (
+    COMPRESSIONS,
+    CONTENDERS,
+    Contender,
+    with_sync_batch_norm,
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ DEFAULT = (
 ON_REQUEST = (
     CONTENDERS["hvdgluon-kvstore-shared"],
     *(contender for contender in CONTENDERS.values() if contender.mode in COMPRESSIONS),
+    *(with_sync_batch_norm(contender) for contender in DEFAULT if not contender.stock),
 )
 ENGINES = (renamed("horovod", "stock-horovod"), renamed("kvstore", "stock-kvstore"))
 

@@ -53,7 +53,7 @@ def prepare_training(order: Message, contender: Contender) -> Turn:
     shape, classes, batch_size = tuple(order["shape"]), order["classes"], order["batch_size"]
     net = build_model(model_for(contender, order["model"]), shape, classes)
     optimizer = order["optimizer"], order["optimizer_params"]
-    joined = join(contender, net.collect_params(), *optimizer, batch_size * contender.workers)
+    joined = join(contender, net, *optimizer, batch_size * contender.workers)
     loop = Loop(net, joined)
     random = np.random.default_rng(joined.rank)
     inputs = [mx.nd.array(_draw_inputs(order, random)) for _ in range(_INPUT_BATCHES)]

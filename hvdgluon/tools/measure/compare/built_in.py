@@ -27,7 +27,13 @@ from hvdgluon.tools.measure.compare.workspace import (
     Workspace,
     initial_weights_file,
 )
-from hvdgluon.tools.measure.contenders import REFERENCE, Contender, job_of, own_module
+from hvdgluon.tools.measure.contenders import (
+    REFERENCE,
+    SYNC_BN_SUFFIX,
+    Contender,
+    job_of,
+    own_module,
+)
 
 _INSPECTED_SAMPLES = 64
 
@@ -89,11 +95,7 @@ class BuiltInWorkload(Workload):
             for family, variant in variants.items()
             if variant != training.model
         ]
-        if layers := rank_dependent_layers(net):
-            notes.append(
-                f"{training.model} has {' and '.join(layers)}, which each rank applies to its own "
-                "share of a batch. No distributed run can match the reference's weights."
-            )
+        notes += self._layer_notes(rank_dependent_layers(net))
         steps = training.epochs * (len(data.train) // training.batch_size)
         notes += self.notes(steps - warm_up_steps(steps), "Raise --epochs, or lower --batch-size.")
         weights = [param.data().asnumpy() for param in trained_parameters(net)]
@@ -106,6 +108,22 @@ class BuiltInWorkload(Workload):
             **measure_sparsity(net, _some_inputs(data.train)),
             **self.machine(),
         )
+
+    def _layer_notes(self, layers: list[str]) -> list[str]:
+        """`layers` are the kinds that depend on how a batch is split."""
+        model, is_synced = self._training.model, any(run.sync_batch_norm for run in self.runs)
+        if is_synced and "batch norm" not in layers:
+            raise UsageError(f"{model} has no batch norm. Leave out --sync-batch-norm.")
+        if not layers:
+            return []
+        outcome = "No distributed run can match the reference's weights."
+        if layers == ["batch norm"]:
+            runs = f"{SYNC_BN_SUFFIX} runs" if is_synced else "runs that --sync-batch-norm adds"
+            outcome = f"Only the {runs} can match the reference's weights."
+        return [
+            f"{model} has {' and '.join(layers)}, which each rank applies to its own share of a "
+            f"batch. {outcome}"
+        ]
 
     def plan(self, observer: Observer) -> Results:
         return self._planned

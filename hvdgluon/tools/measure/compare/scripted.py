@@ -94,7 +94,7 @@ def _suitable(runs: list[Contender], about: About) -> list[Contender]:
         return own
     changed = []
     for run in own:
-        if run.backend == "kvstore":
+        if run.backend == "kvstore" and not run.sync_batch_norm:
             family = run.family if run.stock else f"hvdgluon-{about.mode}"
             name = run.name.replace(run.family, family, 1)
             changed.append(replace(run, name=name, mode=about.mode))

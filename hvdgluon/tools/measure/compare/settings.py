@@ -9,7 +9,13 @@ from itertools import product
 from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.spec import check_processes
-from hvdgluon.tools.measure.contenders import COMPRESSIONS, CONTENDERS, INDEPENDENT_MODES, Contender
+from hvdgluon.tools.measure.contenders import (
+    COMPRESSIONS,
+    CONTENDERS,
+    INDEPENDENT_MODES,
+    Contender,
+    with_sync_batch_norm,
+)
 from hvdgluon.tools.measure.script.protocol import MOST_STEPS
 from hvdgluon.units import format_bandwidth
 
@@ -129,6 +135,7 @@ def plan_runs(
     *,
     stock: bool = True,
     cluster: Cluster | None = None,
+    sync_batch_norm: bool = False,
 ) -> list[Contender]:
     """The runs to set beside the reference. A name ends in the values that vary."""
     workers, servers = sorted(set(workers)), sorted(set(servers))
@@ -150,6 +157,10 @@ def plan_runs(
                     words.append(format_bandwidth(bandwidth))
                 run = replace(family, name=" ".join(words), workers=count, servers=server_count)
                 runs.append(replace(run, bandwidth=bandwidth))
+                if sync_batch_norm and count > 1 and run.is_synchronous and not run.stock:
+                    runs.append(with_sync_batch_norm(runs[-1]))
+    if sync_batch_norm and not any(run.sync_batch_norm for run in runs):
+        raise UsageError("--sync-batch-norm needs two or more --workers, and a synchronous mode.")
     return [run for run in runs if stock or not run.stock]
 
 

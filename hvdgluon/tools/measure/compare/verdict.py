@@ -1,7 +1,7 @@
 """What a comparison found, in plain words."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hvdgluon.tools.measure.compare.bottleneck import counted, find_bottleneck
 from hvdgluon.tools.measure.compare.results import Results, RunResult
@@ -80,6 +80,9 @@ def _findings(runs: list[RunResult], results: Results) -> dict[str, str]:
     # A job of one distributes nothing. It is there as the start of the scaling curves.
     runs = [run for run in runs if run.workers > 1] or runs
     runs = sorted(runs, key=speed, reverse=True)
+    batch_norm = _batch_norm(runs)
+    # Whoever asks for batch norm across ranks chooses among the runs that have it.
+    runs = [run for run in runs if run.sync_batch_norm] or runs
     # A stock trainer in a script does not tell where its time goes.
     explained = next((run for run in runs if "compute" in run.time_ms), runs[0])
     fastest, bottleneck = runs[0], find_bottleneck(explained, results)
@@ -97,6 +100,7 @@ def _findings(runs: list[RunResult], results: Results) -> dict[str, str]:
         and f"{bottleneck.name.capitalize()}. {bottleneck.evidence}.{whose}",
         "Change": " ".join(changes),
         "Accuracy": reference and _accuracy(runs, reference),
+        "Batch norm": batch_norm,
     }
     if fastest.workers > 1:
         findings |= {"Engine": _engine(runs), "Servers": _servers(runs, results)}
@@ -133,6 +137,19 @@ def _accuracy(runs: Sequence[RunResult], reference: RunResult) -> str | None:
     sound = next((run for run in runs if loss(run) <= _ACCURACY_LOSS), None)
     within = f"within {100 * _ACCURACY_LOSS:g} points"
     return f"{text} The fastest {within} is {sound.name}." if sound else f"{text} None is {within}."
+
+
+def _batch_norm(runs: Sequence[RunResult]) -> str | None:
+    """Each run with batch norm across ranks, against the same setting without."""
+    plain = {
+        replace(run, sync_batch_norm=True).setting: run for run in runs if not run.sync_batch_norm
+    }
+    costs = [
+        f"{_ratio(twin, run):.2f} times as long on {twin.name}" + " (a tie)" * is_tie(twin, run)
+        for run in runs
+        if (twin := plain.get(run.setting))
+    ]
+    return f"Across ranks, a step takes {', '.join(costs)}." if costs else None
 
 
 def _engine(runs: Sequence[RunResult]) -> str | None:

@@ -37,7 +37,7 @@ class Rank:
         self.net = build_model(model, data.shape, data.classes, seed=training.seed)
         self.net.load_parameters(str(workspace.initial_weights))
         sgd = {"learning_rate": training.learning_rate, "momentum": training.momentum}
-        joined = join(run, self.net.collect_params(), "sgd", sgd, training.batch_size)
+        joined = join(run, self.net, "sgd", sgd, training.batch_size)
         self.rank, self.loop = joined.rank, Loop(self.net, joined)
         mx.random.seed(training.seed + self.rank)  # ranks must not share dropout masks
         # Full batches only: the stock kvstore trainer raises when the batch size changes.

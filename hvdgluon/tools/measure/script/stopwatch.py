@@ -12,10 +12,13 @@ import mxnet as mx
 from mxnet import gluon
 
 import hvdgluon as hg
+from hvdgluon.comm.job import current_group
+from hvdgluon.tensors.watching import parameters_of
 from hvdgluon.tools.measure.laps import BLOCKS, Recorder
 from hvdgluon.tools.measure.loop import straggle
 from hvdgluon.tools.measure.script.watcher import Watcher, around
 from hvdgluon.tools.measure.trainers import our_trainer, store_mode
+from hvdgluon.trainers.batch_norm.convert import convert_layers_of
 
 
 class Stopwatch(Watcher):
@@ -46,6 +49,8 @@ class Stopwatch(Watcher):
             around(hg.Trainer, "__init__", self._build_in_mode)
             if not contender.is_synchronous:
                 hg.init(kvstore=store_mode(contender))
+        if contender.sync_batch_norm:
+            around(hg.Trainer, "__init__", _build_with_sync_batch_norm)
 
     def on_record(self) -> None:
         if self._idle_since is not None:
@@ -118,3 +123,8 @@ class Stopwatch(Watcher):
             trainer.__class__ = kind
             common = (given["params"], given["optimizer"], given.get("optimizer_params"))
             trainer.__init__(*common, **changes)
+
+
+def _build_with_sync_batch_norm(build: Any, trainer: Any, *args: Any, **options: Any) -> None:
+    build(trainer, *args, **options)
+    convert_layers_of(current_group(), parameters_of(trainer))

@@ -11,6 +11,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentF
 from hvdgluon.tools.measure.compare.results import RunResult
 from hvdgluon.tools.measure.compare.settings import MODES, plan_runs
 from hvdgluon.tools.measure.compare.verdict import fastest_alone, speed
+from hvdgluon.tools.measure.contenders import SYNC_BN_SUFFIX
 
 WIDTH = 10
 _FAMILIES = [run.family for run in plan_runs([1], [1], modes=MODES)]
@@ -18,7 +19,8 @@ _PALETTE = [colormaps["tab20"](n) for n in (1, 3, 0, 2, 4, 6, 18, 16, 8, 10, 9, 
 
 
 def colour_of(run: RunResult) -> Any:
-    return _PALETTE[_FAMILIES.index(run.family)] if run.family in _FAMILIES else "black"
+    family = run.family.removesuffix(SYNC_BN_SUFFIX)
+    return _PALETTE[_FAMILIES.index(family)] if family in _FAMILIES else "black"
 
 
 def learning(runs: Sequence[RunResult]) -> Figure | None:
