@@ -178,6 +178,20 @@ def batch_norm_in_other_types(world):
 
 
 @CHECKS.add(when=several_ranks)
+def batch_norm_with_numpy_arrays(world):
+    x = np.random.RandomState(0).randn(12, 3).astype("float32")
+    with mx.util.np_shape(), mx.util.np_array():
+        net = hg.sync_batch_norm(sequence(nn.BatchNorm(momentum=0)))
+        net.initialize()
+        net.hybridize()
+        with autograd.record():
+            y = net(mx.np.array(world.share([x])[0]))
+        y.backward()
+        nd.waitall()
+        np.testing.assert_allclose(net[0].running_var.data().asnumpy(), x.var(axis=0), rtol=1e-5)
+
+
+@CHECKS.add(when=several_ranks)
 def batch_norm_infers_and_exports_on_one_rank(world):
     net = hg.sync_batch_norm(world.initialize(Branches()))
     net.hybridize()
@@ -197,7 +211,7 @@ def batch_norm_infers_and_exports_on_one_rank(world):
         loaded = gluon.SymbolBlock.imports(f"{path}-symbol.json", "data", f"{path}-0000.params")
         assert set(loaded.collect_params()) == set(net.collect_params())
         np.testing.assert_allclose(loaded(x).asnumpy(), output, atol=1e-5)
-    net.hybridize(False)
+    wrapped.hybridize(False)
     np.testing.assert_allclose(copy.deepcopy(net)(x).asnumpy(), expected, atol=1e-5)
 
 

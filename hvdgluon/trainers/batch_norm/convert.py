@@ -101,9 +101,9 @@ def _blocks_with(parameters: Sequence[Parameter], operators: Sequence[str]) -> l
     places = {p: place for place, p in enumerate(parameters) if is_statistic(p)}
     owners = {}
     for block in blocks.all_blocks() if places else ():
-        if isinstance(block, (*_LAYERS, SymbolBlock)):
-            if own := [places[p] for p in blocks.own_parameters(block) if p in places]:
-                owners[block] = min(own)
+        own = blocks.own_parameters(block) if isinstance(block, (*_LAYERS, SymbolBlock)) else ()
+        if known := [places[parameter] for parameter in own if parameter in places]:
+            owners[block] = min(known)
     # A SymbolBlock may be built on layers that are garbage, which not all ranks have collected.
     graphs = [block for block in owners if isinstance(block, SymbolBlock)]
     in_graphs = {p for block in graphs for p in blocks.own_parameters(block)}
