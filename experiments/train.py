@@ -9,7 +9,10 @@ import argparse
 import math
 import os
 import sys
+import time
+from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import mxnet as mx
@@ -28,13 +31,14 @@ SETTINGS_OF_A_RUN = (
     *("optimizer", "lr", "seed", "mode"),
 )
 ONLY_IN_MODE = {
-    **dict.fromkeys(("accumulate", "compression"), "sync"),
+    **dict.fromkeys(("accumulate", "compression", "sync_batch_norm"), "sync"),
     **dict.fromkeys(("max_staleness", "store"), "async"),
     "period": "easgd",
 }
+LOG_EVERY = 10  # Batches. Reading trainer.stats waits for a queued step, so it is not read at each.
 
 
-def train(args: argparse.Namespace) -> None:
+def train(args: argparse.Namespace, board: "TensorBoard") -> None:
     synchronous = args.mode == "sync"
     job = hg.init(kvstore="dist_sync" if synchronous else "dist_async")
     np.random.seed(args.seed)  # every rank must load the same data, even if it is drawn at random
@@ -42,6 +46,8 @@ def train(args: argparse.Namespace) -> None:
     if len(data.train) < job.size:
         sys.exit(f"error: {len(data.train)} samples cannot feed {job.size} workers. Use fewer.")
     net = build_model(args.model, data.shape, data.classes, seed=args.seed, ctx=job.ctx)
+    if args.sync_batch_norm:
+        hg.sync_batch_norm(net)
     make_loader = partial(hg.DataLoader, data.train, global_batch_size=args.batch_size)
     loader = make_loader(shuffle=True, seed=args.seed)
     updates = args.epochs * math.ceil(len(loader) / args.accumulate)
@@ -65,17 +71,21 @@ def train(args: argparse.Namespace) -> None:
     def is_over() -> bool:
         return trainer.should_stop or (args.store and trainer.optimizer.num_update >= updates)
 
+    if args.tensorboard and job.rank == 0:
+        board.open(args.tensorboard, trainer, steps)
     with progress_bar(steps, batches, hidden=job.rank != 0) as bar:
         while loader.epoch < args.epochs and not is_over():
             bar.set_description(f"epoch {loader.epoch + 1}/{args.epochs}", refresh=False)
             for x, y in loader:
                 with autograd.record():
-                    loss = loss_function(net(x.as_in_context(job.ctx)), y.as_in_context(job.ctx))
+                    scores = net(x.as_in_context(job.ctx))
+                    loss = loss_function(scores, y.as_in_context(job.ctx))
                 loss.backward()
                 trainer.step(len(x))
                 steps += 1
                 bar.set_postfix_str(f"loss {loss.asnumpy().mean():.3f}", refresh=False)
                 bar.update()
+                board.add_batch(steps, loss, y, scores)
                 if trainer.should_stop or steps % args.save_every == 0:
                     save()
                 if is_over():
@@ -84,6 +94,7 @@ def train(args: argparse.Namespace) -> None:
                 if synchronous:
                     trainer.flush()
                 save()
+    board.write_batches(steps)
     if not synchronous:
         trainer.finish()
         if args.store:  # there it waits only for this worker's own pushes
@@ -99,7 +110,9 @@ def train(args: argparse.Namespace) -> None:
     metric = mx.metric.Accuracy()
     for x, y in hg.DataLoader(data.test, global_batch_size=args.batch_size):
         metric.update([y], [net(x.as_in_context(job.ctx))])
-    say(f"held-out accuracy: {hg.reduce_metric(metric).get()[1]:.4f}")
+    accuracy = hg.reduce_metric(metric).get()[1]
+    board.write(steps, {"held_out/accuracy": accuracy})
+    say(f"held-out accuracy: {accuracy:.4f}")
 
 
 def build_trainer(args: argparse.Namespace, net: gluon.Block, updates: int) -> Any:
@@ -138,6 +151,52 @@ def resume(folder: str, net: gluon.Block, trainer: Any, loader: Any, settings: d
 def say(text: str) -> None:
     if hg.init().rank == 0:
         print(text)
+
+
+class TensorBoard:
+    """Logs this rank's means over the latest batches. It does nothing until it is opened."""
+
+    writer: Any = None
+
+    def open(self, folder: str, trainer: Any, steps: int) -> None:
+        from tensorboardX import SummaryWriter
+
+        # purge_step hides what an earlier run logged after the batch that this one starts from.
+        self.writer = SummaryWriter(os.path.abspath(folder), purge_step=steps + 1)
+        self.trainer, self.loss, self.accuracy = trainer, mx.metric.Loss(), mx.metric.Accuracy()
+        self.written_steps, self.written_seconds = steps, self.seconds()
+
+    def seconds(self) -> dict[str, float]:
+        stats = self.trainer.stats
+        parts = {key: stats[f"{key}_seconds"] for key in ("data", "wait", "communicate", "update")}
+        return parts | {"total": time.perf_counter()}
+
+    def add_batch(self, steps: int, loss: Any, labels: Any, scores: Any) -> None:
+        if self.writer:
+            self.loss.update(None, loss)
+            self.accuracy.update([labels], [scores])
+            if steps % LOG_EVERY == 0:
+                self.write_batches(steps)
+
+    def write_batches(self, steps: int) -> None:
+        if self.writer and (batches := steps - self.written_steps):
+            values = {"train/loss": self.loss.get()[1], "train/accuracy": self.accuracy.get()[1]}
+            seconds = self.seconds()
+            for key, before in self.written_seconds.items():
+                values[f"step_ms/{key}"] = 1000 * (seconds[key] - before) / batches
+            self.write(steps, values)
+            self.written_steps, self.written_seconds = steps, seconds
+            self.loss.reset()
+            self.accuracy.reset()
+
+    def write(self, steps: int, values: dict[str, float]) -> None:
+        if self.writer:
+            for tag, value in values.items():
+                self.writer.add_scalar(tag, value, steps)
+
+    def close(self) -> None:
+        if self.writer:
+            self.writer.close()
 
 
 class LogBar(tqdm):
@@ -184,10 +243,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--accumulate", type=int, default=1, help="batches in each update (default: 1)")
     add("--optimizer", type=str.lower, default="adam", help="any of MXNet's (default: adam)")
     add("--compression", help="fp16, powersgd or 2bit (default: none)")
+    add("--sync-batch-norm", action="store_true", help="normalise over the global batch")
     add("--lr", type=float, help="where cosine decay starts (default: 0.002; sgd and nag: 0.05)")
     add("--seed", type=int, default=0, help="fixes the weights and the shuffle (default: 0)")
     add("--checkpoint", metavar="DIR", help="save here, and resume from here")
     add("--save-every", type=int, default=500, help="batches between saves (default: 500)")
+    add("--tensorboard", metavar="DIR", help="log loss, accuracy and the step's times here")
     add("--mode", choices=("sync", "async", "easgd"), default="sync", help="default: sync")
     add("--max-staleness", type=int, help="async: drop older gradients (default: none)")
     add("--store", metavar="URL", help="async: go through the Redis that `hvdgluon serve` serves")
@@ -198,6 +259,10 @@ def parse_arguments() -> argparse.Namespace:
             sys.exit(f"error: --{name.replace('_', '-')} needs --mode {mode}.")
     if args.store and args.checkpoint:
         sys.exit("error: With --store, give --checkpoint to `hvdgluon serve` instead.")
+    if args.tensorboard and not find_spec("tensorboardX"):
+        sys.exit("error: --tensorboard needs tensorboardX. Run `pip install tensorboardX`.")
+    if args.tensorboard and os.path.isfile(args.tensorboard):
+        sys.exit(f"error: --tensorboard takes a folder, and {args.tensorboard} is a file.")
     if args.lr is None:
         args.lr = 0.05 if args.optimizer in WITH_MOMENTUM else 0.002
     for name in ("epochs", "batch_size", "accumulate", "lr", "save_every"):
@@ -214,6 +279,7 @@ def parse_arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     try:
-        train(parse_arguments())
+        with closing(TensorBoard()) as board:
+            train(parse_arguments(), board)
     except (HvdgluonError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -1,6 +1,7 @@
 import os
 import re
 import runpy
+import struct
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ import time
 import pytest
 from paths import ROOT
 from redis_server import redis_server, served
+from tensorboardX.proto.event_pb2 import Event
 
 TRAIN = [sys.executable, str(ROOT / "experiments" / "train.py")]
 XOR = [sys.executable, str(ROOT / "experiments" / "xor.py")]
@@ -82,9 +84,12 @@ def test_a_job_stopped_on_horovod_ends_on_the_kvstore_with_the_same_accuracy(alo
 
 
 def test_asynchronous_workers_learn_and_rank_0_saves(tmp_path, run_here):
-    output = run([*KVSTORE, *TRAIN, "--mode=async", "--epochs=4", f"--checkpoint={tmp_path}"])
+    saved, logs = tmp_path / "saved", tmp_path / "logs"
+    options = ["--mode=async", "--epochs=4", f"--checkpoint={saved}", f"--tensorboard={logs}"]
+    output = run([*KVSTORE, *TRAIN, *options])
     assert accuracy(output) > 0.85
-    assert accuracy(run_here("predict.py", tmp_path).out) == accuracy(output)
+    assert accuracy(run_here("predict.py", saved).out) == accuracy(output)
+    assert logged(logs)["held_out/accuracy"] == {48: pytest.approx(accuracy(output), abs=1e-4)}
 
 
 def test_elastic_and_redis_modes_learn(run_here):
@@ -100,6 +105,37 @@ def test_a_refused_redis_checkpoint_does_not_show_its_url(run_here):
         with pytest.raises(SystemExit, match="--epochs was 1") as caught:
             run_here("train.py", "--epochs=2", "--checkpoint", url)
     assert url not in str(caught.value)
+
+
+def logged(folder):
+    """{tag: {step: value}}. A record is a length, a checksum, an event and another checksum."""
+    (path,) = folder.iterdir()
+    content, scalars = path.read_bytes(), {}
+    while content:
+        (length,) = struct.unpack_from("<Q", content)
+        event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
+        for value in event.summary.value:
+            scalars.setdefault(value.tag, {})[event.step] = value.simple_value
+    return scalars
+
+
+@pytest.mark.parametrize("mode", ["sync", "easgd"])
+def test_tensorboard_gets_loss_accuracy_and_the_time_split(mode, tmp_path, run_here):
+    output = run_here("train.py", "--epochs=2", "--mode", mode, "--tensorboard", tmp_path).out
+    scalars = logged(tmp_path)
+    assert scalars.pop("held_out/accuracy") == {24: pytest.approx(accuracy(output), abs=1e-4)}
+    assert all(list(curve) == [10, 20, 24] for curve in scalars.values())
+    assert scalars["train/loss"][24] < scalars["train/loss"][10]
+    assert scalars["train/accuracy"][24] > scalars["train/accuracy"][10]
+    parts = [scalars[f"step_ms/{part}"][20] for part in ("data", "update", "wait", "communicate")]
+    assert min(parts[:2]) > 0
+    assert sum(parts) < scalars["step_ms/total"][20]
+
+
+def test_tensorboard_without_its_library_says_what_to_install(tmp_path, run_here, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboardX", None)
+    with pytest.raises(SystemExit, match="pip install tensorboardX"):
+        run_here("train.py", "--tensorboard", tmp_path)
 
 
 def test_predict_repeats_the_accuracy(alone, checkpoint, run_here):
@@ -149,6 +185,8 @@ def test_xor_trains_on_a_server_and_answers_in_another_process(tmp_path, run_her
         (["train.py", "--optimizer", "adamm"], "Unknown optimizer 'adamm'"),
         (["train.py", "--batch-size", "0"], "--batch-size must be positive"),
         (["train.py", "--mode", "easgd", "--accumulate", "2"], "needs --mode sync"),
+        (["train.py", "--mode", "async", "--sync-batch-norm"], "needs --mode sync"),
+        (["train.py", "--tensorboard", __file__], "takes a folder"),
         (["predict.py", "absent"], "no checkpoint"),
     ],
 )
