@@ -26,6 +26,8 @@ from mxnet.gluon import nn
 import hvdgluon as hg
 from hvdgluon.errors import HvdgluonError, UsageError
 
+MATCH = SSDTargetGenerator(negative_mining_ratio=-1)  # the loss picks the negatives
+
 
 class Backbone(gluon.HybridBlock):
     """Halves the image in each stage, and returns the last two maps: 8 by 8, and 4 by 4."""
@@ -81,6 +83,14 @@ def make_loader(data: Any, args: argparse.Namespace, training: bool) -> hg.DataL
     )
 
 
+def make_targets(anchors: nd.NDArray, labels: nd.NDArray) -> tuple[nd.NDArray, nd.NDArray]:
+    """Each anchor's class, which is 0 for the background, and its box's offsets."""
+    classes, offsets, _ = MATCH(anchors, None, labels[:, :, :4], labels[:, :, 4:5])
+    # In an image without objects the padding row is matched, and its offsets are infinite.
+    is_positive = (classes > 0).expand_dims(2).broadcast_like(offsets)
+    return classes, nd.where(is_positive, offsets, offsets.zeros_like())
+
+
 def train(args: argparse.Namespace) -> SSD:
     shapes = Shapes(range(500, 500 + args.shapes)), Shapes(range(min(500, args.shapes)))
     data, held_out = read_voc(args.voc.expanduser()) if args.voc else shapes
@@ -99,7 +109,6 @@ def train(args: argparse.Namespace) -> SSD:
     schedule = mx.lr_scheduler.CosineScheduler(args.epochs * len(loader) + 1, base_lr=args.lr)
     options = {"learning_rate": args.lr, "lr_scheduler": schedule, "momentum": 0.9, "wd": 5e-4}
     trainer = hg.Trainer(net.collect_params(), "sgd", options)
-    make_targets = SSDTargetGenerator(negative_mining_ratio=-1)  # the loss picks the negatives
     loss_function = SSDMultiBoxLoss()
 
     for epoch in range(1, args.epochs + 1):
@@ -109,9 +118,9 @@ def train(args: argparse.Namespace) -> SSD:
             with autograd.record():
                 scores, offsets, anchors = net(images.as_in_context(job.ctx))
                 with autograd.pause():
-                    targets = make_targets(anchors, None, labels[:, :, :4], labels[:, :, 4:5])
-                    positives = int((targets[0] > 0).sum().asscalar())
-                (loss,), _, _ = loss_function(scores, offsets, *targets[:2])
+                    true_classes, true_offsets = make_targets(anchors, labels)
+                    positives = int((true_classes > 0).sum().asscalar())
+                (loss,), _, _ = loss_function(scores, offsets, true_classes, true_offsets)
                 # SSD's loss has divided by this rank's positives, where one process divides by
                 # the whole batch's. So undo that, and let step() divide by all ranks' positives.
                 if not args.step_one:

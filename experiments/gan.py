@@ -55,9 +55,11 @@ def train(args: argparse.Namespace) -> tuple[gluon.Block, gluon.Block]:
 
     mx.random.seed(args.seed)
     generator, discriminator = build_nets(args.width)
-    for net in (generator, discriminator):
-        net.initialize(mx.init.Normal(0.02), ctx=job.ctx)
-        hg.sync_batch_norm(net).hybridize()
+    generator.initialize(mx.init.Normal(0.02), ctx=job.ctx)
+    discriminator.initialize(mx.init.Normal(0.02), ctx=job.ctx)
+    discriminator(generator(nd.zeros((1, *NOISE), job.ctx)))  # fixes the shapes, draws the weights
+    hg.sync_batch_norm(generator).hybridize()
+    hg.sync_batch_norm(discriminator).hybridize()
     options = {"learning_rate": args.lr, "beta1": 0.5}
     generator_trainer = hg.Trainer(generator.collect_params(), "adam", options)
     discriminator_trainer = hg.Trainer(discriminator.collect_params(), "adam", options)

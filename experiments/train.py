@@ -10,7 +10,6 @@ import math
 import os
 import sys
 import time
-from contextlib import closing
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -38,7 +37,7 @@ ONLY_IN_MODE = {
 LOG_EVERY = 10  # Batches. Reading trainer.stats waits for a queued step, so it is not read at each.
 
 
-def train(args: argparse.Namespace, board: "TensorBoard") -> None:
+def train(args: argparse.Namespace) -> None:
     synchronous = args.mode == "sync"
     job = hg.init(kvstore="dist_sync" if synchronous else "dist_async")
     np.random.seed(args.seed)  # every rank must load the same data, even if it is drawn at random
@@ -71,6 +70,7 @@ def train(args: argparse.Namespace, board: "TensorBoard") -> None:
     def is_over() -> bool:
         return trainer.should_stop or (args.store and trainer.optimizer.num_update >= updates)
 
+    board = TensorBoard()
     if args.tensorboard and job.rank == 0:
         board.open(args.tensorboard, trainer, steps)
     with progress_bar(steps, batches, hidden=job.rank != 0) as bar:
@@ -104,6 +104,7 @@ def train(args: argparse.Namespace, board: "TensorBoard") -> None:
             save()
     if any(job.allgather(trainer.should_stop)):
         say(f"stopped by SIGTERM after batch {steps}")
+        board.close()
         return
 
     hg.average_batch_norm(net)
@@ -112,6 +113,7 @@ def train(args: argparse.Namespace, board: "TensorBoard") -> None:
         metric.update([y], [net(x.as_in_context(job.ctx))])
     accuracy = hg.reduce_metric(metric).get()[1]
     board.write(steps, {"held_out/accuracy": accuracy})
+    board.close()
     say(f"held-out accuracy: {accuracy:.4f}")
 
 
@@ -279,7 +281,6 @@ def parse_arguments() -> argparse.Namespace:
 
 if __name__ == "__main__":
     try:
-        with closing(TensorBoard()) as board:
-            train(parse_arguments(), board)
+        train(parse_arguments())
     except (HvdgluonError, OSError) as error:
         sys.exit(f"error: {error}")

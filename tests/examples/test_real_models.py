@@ -1,4 +1,4 @@
-"""The detector, the language model and the GAN take the steps of one process on gluon.Trainer."""
+"""The examples take the steps of one process on gluon.Trainer, alone and on both engines."""
 
 import contextlib
 import importlib
@@ -21,6 +21,14 @@ pytestmark = pytest.mark.system
 EXPERIMENTS = ROOT / "experiments"
 TEXT = "Ünïcode → the quick brown fox jumps over the lazy dog.\n"
 DETECT = ["--size=32", "--width=4", "--epochs=1", "--no-flip"]
+NORMALISED_NET = """\
+from mxnet.gluon import nn
+
+def build(classes):
+    net = nn.HybridSequential()
+    net.add(nn.Conv2D(4, 3, use_bias=False), nn.BatchNorm(), nn.Dense(classes))
+    return net
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -64,6 +72,7 @@ def cases(folder):
     (folder / "text.txt").write_text(TEXT * 6)
     pixels = np.random.default_rng(0).integers(0, 256, (12, 8, 8), np.uint8)
     np.savez(folder / "images.npz", x=pixels, y=np.arange(12) % 2)
+    (folder / "normalised.py").write_text(NORMALISED_NET)
     shapes = ["detect", *DETECT, "--shapes=15", "--batch-size=5"]
     common = ["--epochs=1", "--batch-size=5"]
     return {
@@ -75,6 +84,10 @@ def cases(folder):
             *("language_model", *common, f"--text={folder / 'text.txt'}", "--bptt=6"),
             *("--width=8", "--dropout=0", "--lr=1", "--clip-norm=0.1"),
         ],
+        "classifier": [
+            *("train", *common, f"--data={folder / 'images.npz'}", "--optimizer=sgd"),
+            *(f"--model={folder / 'normalised.py'}:build", "--sync-batch-norm"),
+        ],
         "gan": ["gan", *common, f"--data={folder / 'images.npz'}", "--width=2", f"--out={folder}"],
     }
 
@@ -82,7 +95,7 @@ def cases(folder):
 class StockTrainer(gluon.Trainer):
     should_stop = False
 
-    def __init__(self, *arguments, clip_norm=None):
+    def __init__(self, *arguments, clip_norm=None, accumulate=1, compression=None):
         super().__init__(*arguments)
         self.clip_norm = clip_norm
 
@@ -92,6 +105,9 @@ class StockTrainer(gluon.Trainer):
             limit = self.clip_norm * count
             assert gluon.utils.clip_global_norm(gradients, limit) > limit
         super().step(count)
+
+    def flush(self):
+        pass
 
 
 def run_example(command, make_trainer):
@@ -167,7 +183,7 @@ def figures(output):
     return [float(figure) for figure in re.findall(r"\d+\.\d+", output.splitlines()[-1])]
 
 
-@pytest.mark.parametrize("case", ["shapes", "voc", "text", "gan"])
+@pytest.mark.parametrize("case", ["shapes", "voc", "text", "gan", "classifier"])
 def test_it_takes_the_steps_of_the_reference_and_reports_its_figures(case, ranks, reference):
     assert error_of(ranks[0][case], reference[case]) < 1e-4
     assert figures(reference[case][0])
