@@ -86,8 +86,7 @@ class _Plain(Channels):
         return vector.asnumpy()
 
     def write(self, vector: NDArray, values: np.ndarray) -> None:
-        classic(vector)[:] = values.astype(vector.dtype)
-        vector.wait_to_read()
+        vector._sync_copyfrom(values)
 
     def _wide(self, array: NDArray) -> NDArray:
         return classic(array).reshape(self.shape).astype(self._dtype, copy=False)

@@ -120,6 +120,7 @@ def batch_norm_on_any_axis(world):
 def batch_norm_in_a_symbol_block(world):
     """As in GluonCV's detectors."""
     inner, data = world.initialize(Branches()), mx.sym.var("data")
+    inner.left[1].gamma.set_data(nd.zeros(WIDTH))  # fixed, so the operator resets it
     net = sequence(gluon.SymbolBlock(inner(data), data, inner.collect_params()))
     synced(world, net).hybridize()
     fit(world, net)

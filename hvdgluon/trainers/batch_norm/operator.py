@@ -104,6 +104,8 @@ class _BatchNorm(mx.operator.CustomOp):
         self._is_train = is_train
         with np.errstate(all="ignore"), mx.autograd.pause():
             mean, self._variance = self._gather(x) if is_train else map(channels.read, aux)
+            if is_train and self._options.fix_gamma:  # as MXNet's operator does
+                channels.write(gamma, np.ones_like(mean))
             self._mean = mean.astype(np.promote_types(x.dtype, np.float32))
             self._inverse_std = 1 / np.sqrt(self._variance + self._options.eps)
             self._scale = self._inverse_std * (self._options.fix_gamma or channels.read(gamma))
