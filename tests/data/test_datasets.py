@@ -86,6 +86,7 @@ def test_a_test_split_takes_the_training_split_s_classes_and_scaling(tmp_path, k
     ("arrays", "message"),
     [
         ({"a": PIXELS, "b": LABELS}, "holds a, b. Name the arrays x and y"),
+        ({"a": PIXELS, "ids": LABELS, "y": LABELS}, "holds a, ids, y. Name the arrays"),
         ({"x": PIXELS, "y": LABELS[1:]}, "30 samples and 29 labels"),
         ({"x": PIXELS, "y": LABELS / 2}, "label 0.5"),
         ({"x": PIXELS, "y": LABELS * 0}, "at least two"),

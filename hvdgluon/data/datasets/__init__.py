@@ -8,7 +8,7 @@ from hvdgluon.data.datasets.folder import load_image_folder
 from hvdgluon.data.datasets.npz import load_npz
 from hvdgluon.data.datasets.public import PUBLIC_DATA
 from hvdgluon.data.datasets.ratings import generate_ratings
-from hvdgluon.data.datasets.recordio import load_recordio
+from hvdgluon.data.datasets.recordio import find_training_records, load_recordio
 from hvdgluon.data.datasets.splits import Data
 from hvdgluon.data.datasets.user_code import names_a_function
 from hvdgluon.errors import UsageError
@@ -40,8 +40,8 @@ def load_data(source: str) -> Data:
 
 def _load_path(path: Path) -> Data:
     if path.is_dir():
-        records = sorted(path.glob("*train*.rec"))
-        return load_recordio(records[0]) if len(records) == 1 else load_image_folder(path)
+        records = find_training_records(path)
+        return load_recordio(records) if records else load_image_folder(path)
     if path.suffix.lower() == ".npz":
         return load_npz(path)
     if path.suffix.lower() == ".rec":

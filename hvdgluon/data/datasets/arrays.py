@@ -1,17 +1,30 @@
 """Arrays as people keep them, turned into channels-first inputs and one label a sample."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from hvdgluon.data.datasets.ids import look_like_ids, sample_type
 from hvdgluon.data.datasets.splits import Data, Labelled, make_data
 from hvdgluon.errors import UsageError
 
 _CHANNEL_COUNTS = (1, 3, 4)
 
 
-def data_from_arrays(source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None) -> Data:
-    return make_data(source, _tidy(source, *train), test and _tidy(source, *test))
+def data_from_arrays(
+    source: str, train: tuple[Any, Any], test: tuple[Any, Any] | None, *, ids: bool | None = None
+) -> Data:
+    """`ids` says whether the inputs are ids. Without it, the training split's values decide."""
+    splits = [_tidy(source, *split) for split in (train, test) if split]
+    if ids is None:
+        ids = look_like_ids(source, splits[0][0])
+    # A sample of ids with two axes is no image.
+    splits = [(x if ids and x.ndim > 1 else channels_first(x), y) for x, y in splits]
+    largest_id = max(int(x.max(initial=0)) for x, _ in splits) if ids else 0
+    held_out = splits[1] if test else None
+    data = make_data(source, splits[0], held_out, scale=not ids, dtype=sample_type(largest_id))
+    return replace(data, holds_ids=ids)
 
 
 def as_numpy(values: Any) -> np.ndarray:
@@ -41,7 +54,7 @@ def class_labels(source: str, labels: np.ndarray) -> np.ndarray:
             f"The labels of {source} have shape {labels.shape}. Give one class for each sample."
         )
     if labels.dtype.kind in "SUO":
-        return labels.astype(str)
+        return np.array([_as_text(source, label) for label in labels.tolist()], dtype=str)
     whole = np.isfinite(labels) & (labels == np.floor(labels.astype(np.float64)))
     if not whole.all():
         raise UsageError(
@@ -49,6 +62,15 @@ def class_labels(source: str, labels: np.ndarray) -> np.ndarray:
             "Labels must be whole numbers or names."
         )
     return labels.astype(np.int64)
+
+
+def _as_text(source: str, label: Any) -> str:
+    try:
+        return label.decode() if isinstance(label, bytes) else str(label)
+    except UnicodeDecodeError as error:
+        raise UsageError(
+            f"{source} has the label {label!r}, which is not UTF-8. Save the labels as text."
+        ) from error
 
 
 def _tidy(source: str, inputs: Any, labels: Any) -> Labelled:
@@ -66,4 +88,4 @@ def _tidy(source: str, inputs: Any, labels: Any) -> Labelled:
     if inputs.dtype.kind == "f" and not np.isfinite(inputs).all():
         row = np.argwhere(~np.isfinite(inputs))[0][0]
         raise UsageError(f"Sample {row} of {source} holds NaN or infinity. Fill it in or drop it.")
-    return channels_first(inputs), labels
+    return inputs, labels

@@ -1,11 +1,13 @@
 """Data from the user's `module:function`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from hvdgluon.data.datasets.arrays import as_numpy, channels_first, class_labels, data_from_arrays
+from hvdgluon.data.datasets.ids import sample_type
 from hvdgluon.data.datasets.splits import Data, Labelled, make_data
 from hvdgluon.data.datasets.user_code import call_user_function
 from hvdgluon.errors import UsageError
@@ -32,18 +34,29 @@ def load_custom(target: str) -> Data:
     if _is_pair(made) and all(map(_is_array_pair, made)):
         return data_from_arrays(target, *made)
     if _is_pair(made) and all(map(_is_dataset, made)):
-        return make_data(target, _label(target, made[0]), _label(target, made[1]), scale=False)
+        return _data_from_datasets(target, made)
     if _is_dataset(made):
-        return make_data(target, _label(target, made), None, scale=False)
+        return _data_from_datasets(target, [made])
     raise UsageError(
         f"{target} returned a {type(made).__name__} that is not data. Return arrays (x, y), "
         "a data set of (sample, label) pairs, or (train, test) made of either."
     )
 
 
-def _label(target: str, dataset: Any) -> Labelled:
-    labels = np.array([as_numpy(dataset[index][1]) for index in range(len(dataset))])
-    return _Inputs(dataset), class_labels(target, labels)
+def _data_from_datasets(target: str, datasets: Sequence[Any]) -> Data:
+    splits: list[Labelled] = []
+    largest_id = 0
+    for dataset in datasets:
+        labels = []
+        for index in range(len(dataset)):
+            sample, label = dataset[index]
+            labels.append(as_numpy(label))
+            values = as_numpy(sample)
+            if values.dtype.kind in "iu" and values.itemsize > 2:
+                largest_id = max(largest_id, int(values.max(initial=0)))
+        splits.append((_Inputs(dataset), class_labels(target, np.array(labels))))
+    test = splits[1] if len(splits) > 1 else None
+    return make_data(target, splits[0], test, scale=False, dtype=sample_type(largest_id))
 
 
 def _is_pair(value: Any) -> bool:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from hvdgluon.data.datasets.splits import Data, make_data
+from hvdgluon.data.datasets.arrays import data_from_arrays
+from hvdgluon.data.datasets.splits import Data
 
 ID_RANGE = 100_000
 """All ids are below this."""
@@ -19,4 +20,4 @@ def generate_ratings() -> Data:
     # Few ids are in use, so that a short run can learn them. They lie all over the tables.
     user_ids, item_ids = (random.choice(ID_RANGE, n, replace=False) for n in (_USERS, _ITEMS))
     ids = np.stack([user_ids[users], item_ids[items]], axis=1)
-    return make_data("ratings", (ids, labels), None, scale=False)
+    return data_from_arrays("ratings", (ids, labels), None, ids=True)

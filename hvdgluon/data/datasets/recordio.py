@@ -6,15 +6,23 @@ processes. The labels need one pass over the file anyway, and that pass finds th
 
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 
 from hvdgluon.data.datasets.arrays import class_labels
+from hvdgluon.data.datasets.files import is_visible
 from hvdgluon.data.datasets.images import LabelledImages, data_from_images
-from hvdgluon.data.datasets.splits import Data
+from hvdgluon.data.datasets.split_names import (
+    TRAIN,
+    SplitName,
+    choose_held_out,
+    choose_split,
+    parse_split,
+)
+from hvdgluon.data.datasets.splits import Data, Origin
 from hvdgluon.errors import UsageError
 
 _MAGIC = struct.pack("<I", 0xCED7230A)
@@ -54,10 +62,43 @@ class _Record:
 
 
 def load_recordio(path: Path) -> Data:
-    """A file named like `train.rec` takes its test split from `val.rec` or `test.rec`."""
-    siblings = (path.with_name(path.name.replace("train", word)) for word in ("val", "test"))
-    test = next((file for file in siblings if file != path and file.is_file()), None)
-    return data_from_images(path, _list_records(path), _list_records(test) if test else None)
+    """A file named like `train.rec` takes its held-out split from one like `val.rec` beside it."""
+    train, names = _parse(path), _record_files(path.parent)
+    test = None
+    if train.split == TRAIN:
+        taken = {name.rest for name in names if name.split == TRAIN} - {train.rest}
+        related = [name for name in names if name.rest not in taken and name.goes_with(train)]
+        test = choose_held_out(path.parent, related, train)
+    held_out = _list_records(path.with_name(test.name)) if test else None
+    others = [name.name for name in names if name not in (train, test)]
+    origin = Origin(path.name, test.name if test else None, files=others)
+    return replace(data_from_images(path, _list_records(path), held_out), origin=origin)
+
+
+def find_training_records(folder: Path) -> Path | None:
+    """None if the folder is to be read as a folder of images."""
+    names = _record_files(folder)
+    trains = [name for name in names if name.split == TRAIN]
+    if len(trains) == 1:
+        return folder / trains[0].name
+    if len(names) < 2 or any(path.is_dir() and is_visible(path.name) for path in folder.iterdir()):
+        return None
+    train = choose_split(folder, names, TRAIN)
+    if train is None:
+        raise UsageError(
+            f"{folder} has {', '.join(name.name for name in names)}, and none is named like a "
+            "training split. Give the path of the file to train on, or name it train.rec."
+        )
+    return folder / train.name
+
+
+def _parse(path: Path) -> SplitName:
+    return replace(parse_split(path.stem, any_affix=True), name=path.name)
+
+
+def _record_files(folder: Path) -> list[SplitName]:
+    paths = sorted(folder.glob("*.[rR][eE][cC]"))
+    return [_parse(path) for path in paths if is_visible(path.name) and not path.is_dir()]
 
 
 def _list_records(path: Path) -> LabelledImages:

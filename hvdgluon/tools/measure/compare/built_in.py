@@ -65,6 +65,7 @@ class BuiltInWorkload(Workload):
             )
         np.random.seed(training.seed)  # as the workers do
         data = load_data(training.data)
+        self._data_summary = data.summary()
         if len(data.train) < training.batch_size:
             raise UsageError(
                 f"{training.data} has {len(data.train)} training samples, fewer than one batch of "
@@ -108,6 +109,7 @@ class BuiltInWorkload(Workload):
         )
 
     def plan(self, observer: Observer) -> Results:
+        observer.say(self._data_summary)
         return self._planned
 
     def prepare_reference(self, folder: Path, observer: Observer) -> None:
