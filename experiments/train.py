@@ -42,6 +42,7 @@ def train(args: argparse.Namespace) -> None:
     job = hg.init(kvstore="dist_sync" if synchronous else "dist_async")
     np.random.seed(args.seed)  # every rank must load the same data, even if it is drawn at random
     data = load_data(args.data)
+    say(data.summary())
     if len(data.train) < job.size:
         sys.exit(f"error: {len(data.train)} samples cannot feed {job.size} workers. Use fewer.")
     net = build_model(args.model, data.shape, data.classes, seed=args.seed, ctx=job.ctx)

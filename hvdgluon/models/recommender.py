@@ -67,8 +67,8 @@ class Recommender:
         if wrong.any():
             raise UsageError(
                 f"The recommender takes whole ids from 0 to {self.rows - 1:,}, but {source} gives "
-                f"it {ids[wrong][0]:g}. Name larger tables, as in recommender-1M. Your own ids "
-                "must come as a data set from module:function, because arrays are scaled."
+                f"it {ids[wrong][0]:g}. Name larger tables, as in recommender-1M. Call an array of "
+                "your own ids `ids`, so that it is not scaled."
             )
 
     def _table(self) -> Block:

@@ -1,5 +1,6 @@
 """Batch norm's two passes over an array, by channel: in the kernel, or in MXNet's operators."""
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
 
@@ -8,8 +9,7 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import kernel
-from hvdgluon.tensors.arrays import classic
-from kvstore.native import as_numpy
+from hvdgluon.tensors.arrays import address_of, classic
 
 
 class Channels(ABC):
@@ -96,26 +96,32 @@ class _Plain(Channels):
 
 
 class _Compiled(Channels):
-    """It works in the arrays' memory, without a hand-off to the engine."""
+    """It works in the arrays' memory, so no operator may be queued on them."""
 
     def first(self, x: NDArray) -> np.ndarray:
-        return as_numpy(x).reshape(self.shape)[0, :, 0].copy()
+        _, channels, inner = self.shape
+        return _floats(x, channels * inner)[::inner].copy()
 
     def sums(self, a: NDArray, a0: np.ndarray, b: NDArray, b0: np.ndarray) -> np.ndarray:
         shifts, sums = np.array([a0, b0], np.float32), np.zeros((2, self.shape[1]))
-        arrays = (as_numpy(a), as_numpy(b), shifts, sums)
-        kernel.required().channel_sums(*(array.ctypes.data for array in arrays), *self.shape)
+        places = (address_of(a), address_of(b), shifts.ctypes.data, sums.ctypes.data)
+        kernel.required().channel_sums(*places, *self.shape)
         return sums
 
     def affine(
         self, out: NDArray, adds: bool, a: NDArray, b: NDArray | None, terms: np.ndarray
     ) -> None:
         terms = terms.astype(np.float32)
-        places = (None if x is None else as_numpy(x).ctypes.data for x in (out, a, b))
+        places = (address_of(out), address_of(a), None if b is None else address_of(b))
         kernel.required().channel_affine(*places, terms.ctypes.data, *self.shape, adds)
 
     def read(self, vector: NDArray) -> np.ndarray:
-        return as_numpy(vector).copy()
+        return _floats(vector, self.shape[1]).copy()
 
     def write(self, vector: NDArray, values: np.ndarray) -> None:
-        as_numpy(vector)[:] = values
+        _floats(vector, self.shape[1])[:] = values
+
+
+def _floats(array: NDArray, count: int) -> np.ndarray:
+    memory = (ctypes.c_float * count).from_address(address_of(array))
+    return np.frombuffer(memoryview(memory), np.float32)

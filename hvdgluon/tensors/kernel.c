@@ -160,28 +160,35 @@ int differs(const Piece *pieces, int64_t count, const float *published, float **
 
 /* Batch norm's arrays are [outer][channels][inner]. Its vectors are rows of one value a channel. */
 
+typedef float Floats __attribute__((vector_size(32), aligned(4)));
+enum { WIDTH = 8, SHORT_RUN = 256 }; /* float32 sums of a short run are accurate enough */
+
 FOR_EACH_CPU void channel_sums(const float *a, const float *b, const float *shifts, double *sums,
                                int64_t outer, int64_t channels, int64_t inner) {
     for (int64_t row = 0; row < outer; row++)
         for (int64_t c = 0; c < channels; c++, a += inner, b += inner) {
-            double a0 = shifts[c], b0 = shifts[channels + c];
+            float a0 = shifts[c], b0 = shifts[channels + c];
+            double first = 0, product = 0;
             int64_t i = 0;
-            if (inner >= LANES) {
-                double firsts[LANES] = {0}, products[LANES] = {0};
-                for (; i + LANES <= inner; i += LANES)
-                    for (int lane = 0; lane < LANES; lane++) {
-                        firsts[lane] += a[i + lane] - a0;
-                        products[lane] += (a[i + lane] - a0) * (b[i + lane] - b0);
-                    }
-                for (int lane = 0; lane < LANES; lane++) {
-                    sums[c] += firsts[lane];
-                    sums[channels + c] += products[lane];
+            while (i + WIDTH <= inner) {
+                Floats firsts = {0}, products = {0};
+                int64_t stop = i + SHORT_RUN < inner ? i + SHORT_RUN : inner;
+                for (; i + WIDTH <= stop; i += WIDTH) {
+                    Floats left = *(const Floats *)(a + i) - a0;
+                    firsts += left;
+                    products += left * (*(const Floats *)(b + i) - b0);
+                }
+                for (int lane = 0; lane < WIDTH; lane++) {
+                    first += firsts[lane];
+                    product += products[lane];
                 }
             }
             for (; i < inner; i++) {
-                sums[c] += a[i] - a0;
-                sums[channels + c] += (a[i] - a0) * (b[i] - b0);
+                first += a[i] - a0;
+                product += (a[i] - a0) * (b[i] - b0);
             }
+            sums[c] += first;
+            sums[channels + c] += product;
         }
 }
 

@@ -25,7 +25,8 @@ _LIBRARY_CURES = {
     "MXNet": "Run `hvdgluon setup`. MXNet 1.9.1 needs NumPy below 2, libgomp and libquadmath "
     "(apt install libgomp1 libquadmath0).",
     "Horovod": "Run `hvdgluon setup`, which builds Horovod against this MXNet.",
-    "OpenCV": "Only GluonCV needs it. `hvdgluon setup` swaps in the build that needs no libGL.",
+    "OpenCV": "GluonCV and 16-bit colour images need it. `hvdgluon setup` swaps in the build that "
+    "needs no libGL.",
     "GluonCV": "Only its models need it. It needs MXNet and OpenCV, and no PyTorch 2 beside it.",
 }
 _OPTIONAL_LIBRARIES = ("OpenCV", "GluonCV")

@@ -102,7 +102,7 @@ class _BatchNorm(mx.operator.CustomOp):
         x, gamma, beta = in_data
         self._channels = channels = Channels.of(x, self._options.axis)
         self._is_train = is_train
-        with np.errstate(all="ignore"), mx.autograd.pause():
+        with np.errstate(all="ignore"):
             mean, self._variance = self._gather(x) if is_train else map(channels.read, aux)
             if is_train and self._options.fix_gamma:  # as MXNet's operator does
                 channels.write(gamma, np.ones_like(mean))
@@ -122,7 +122,7 @@ class _BatchNorm(mx.operator.CustomOp):
         aux: list[NDArray],
     ) -> None:
         x, dy, channels = in_data[0], out_grad[0], self._channels
-        with np.errstate(all="ignore"), mx.autograd.pause():
+        with np.errstate(all="ignore"):
             own = channels.sums(dy, np.zeros_like(self._mean), x, self._mean)
             mean_dy, mean_dy_x = self._reduce(own, aux) if self._is_train else np.zeros_like(own)
             if req[0] != "null":
