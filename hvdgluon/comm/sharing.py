@@ -13,6 +13,7 @@ from hvdgluon.comm import shared_memory
 from hvdgluon.comm.backends.base import Backend
 from hvdgluon.comm.host_group import SharedMemoryGroup
 from hvdgluon.comm.hosts import Hosts
+from hvdgluon.cores import core_quota
 from hvdgluon.tensors.layout import aligned
 
 
@@ -35,9 +36,8 @@ class Sharing:
         if memory is not None:
             pids = {rank: everyone[rank][1] for rank in hosts.local_ranks}
             cores = {core for rank in hosts.local_ranks for core in everyone[rank][2]}
-            self.host_group = SharedMemoryGroup(
-                memory, hosts.local_rank, pids, len(cores) >= len(pids)
-            )
+            has_spare_cores = min(len(cores), core_quota() or len(cores)) >= len(pids)
+            self.host_group = SharedMemoryGroup(memory, hosts.local_rank, pids, has_spare_cores)
             allgather(None, "init")  # every semaphore exists before any rank posts to it
 
     def allocate(self, lengths: Sequence[int]) -> list[np.ndarray] | None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.host_ranges import expand, expand_list
 
 _LARGEST_FILE = 1 << 20
 # Neither name may start with a hyphen, which ssh would read as an option.
@@ -32,8 +33,14 @@ class HostEntry:
 
 def read_hosts(argument: str) -> list[HostEntry]:
     """The value of -H: a hostfile if there is one of that name, or else Horovod's list."""
-    if not os.path.exists(argument) and "/" not in argument and re.search("[:,]", argument):
-        return _parse_list(argument)
+    if not os.path.exists(argument) and "/" not in argument and re.search(r"[:,\[]", argument):
+        try:
+            return _merge_repeats(parse_list(argument))
+        except ValueError as error:
+            raise UsageError(
+                f"-H {argument!r} is no file, and {error}. "
+                "Give a hostfile, or a list such as host1:4,host2:4 or gpu[01-04]."
+            ) from None
     try:
         with open(argument, "rb") as file:
             data = file.read(_LARGEST_FILE + 1)
@@ -53,9 +60,11 @@ def parse_hostfile(data: bytes, file_name: str) -> list[HostEntry]:
         # Files that were joined with `cat` have byte-order marks in the middle.
         if text := line.partition("#")[0].replace("\ufeff", "").strip():
             try:
-                entries.append(_parse_line(text))
+                entries += map(_parse_line, expand(text))
             except ValueError as error:
                 raise UsageError(f"{file_name}, line {number}: {text[:80]!r}: {error}.") from None
+        if len(entries) > _LARGEST_FILE:  # ranges multiply a file's lines
+            raise UsageError(f"{file_name} lists too many hosts. Check its ranges.")
     if not entries:
         raise UsageError(f"{file_name} lists no hosts. {_FORMS}.")
     return _merge_repeats(entries)
@@ -90,18 +99,16 @@ def _parse_line(text: str) -> HostEntry:
     return HostEntry(host["name"], host["user"], port, counts.get("slots", counts.get("max_slots")))
 
 
-def _parse_list(text: str) -> list[HostEntry]:
+def parse_list(text: str) -> list[HostEntry]:
+    """Horovod's HOST:SLOTS,HOST:SLOTS. Raises `ValueError` with the cause."""
     entries = []
-    for item in text.strip(", ").split(","):
-        host = _HOST.fullmatch(item.strip())
+    for item in expand_list(text.strip(", ")):
+        host = _HOST.fullmatch(item)
         if host is None or int(host["number"] or 1) < 1:
-            raise UsageError(
-                f"-H {text!r} is no file, and {item!r} is not HOST:SLOTS with 1 or more slots. "
-                "Give a hostfile, or a list such as host1:4,host2:4."
-            )
+            raise ValueError(f"{item[:80]!r} is not HOST:SLOTS with 1 or more slots")
         slots = int(host["number"]) if host["number"] else None
         entries.append(HostEntry(host["name"], host["user"], slots=slots))
-    return _merge_repeats(entries)
+    return entries
 
 
 def _merge_repeats(entries: Iterable[HostEntry]) -> list[HostEntry]:

@@ -1,6 +1,5 @@
 """Which processes a job has, the host of each, and the cores that each may use."""
 
-import math
 import os
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
+from hvdgluon.cores import core_quota
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.spec import JobSpec
@@ -51,7 +51,7 @@ class Slot:
 
 def place_on_this_host(spec: JobSpec) -> list[Slot]:
     """Workers in rank order, then any servers and their scheduler."""
-    return place(spec, _allowed_cores(), _container_core_quota())
+    return place(spec, _allowed_cores(), core_quota())
 
 
 def place(spec: JobSpec, cores: Sequence[int], quota: int | None = None) -> list[Slot]:
@@ -131,12 +131,3 @@ def _allowed_cores() -> list[int]:
             return 0, core, core
 
     return sorted(os.sched_getaffinity(0), key=physical_order)
-
-
-def _container_core_quota() -> int | None:
-    """A container limited by `--cpus` still sees every core of its host."""
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    except (OSError, ValueError):  # no such file, or the quota is "max"
-        return None

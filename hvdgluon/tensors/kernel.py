@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from hvdgluon.cores import usable_cores
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.tensors.kernel_build import load_kernel
 from hvdgluon.tensors.layout import Layout
@@ -129,7 +130,7 @@ def _split(table: np.ndarray, count: int) -> list[np.ndarray]:
 def _threads() -> int:
     """As many as MXNet's own update would use."""
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    return int(asked) if asked.isdecimal() else max(1, len(os.sched_getaffinity(0)) // 2)
+    return int(asked) if asked.isdecimal() else max(1, usable_cores() // 2)
 
 
 @functools.cache

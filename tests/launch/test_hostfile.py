@@ -86,3 +86,34 @@ def test_servers_go_round_the_hosts():
         "a  worker 2, server 1",
         "Each worker runs (kvstore, ssh): echo 'a b'",
     ]
+
+
+def test_ranges_stand_for_their_hosts():
+    found = read_hosts("gpu[08-10,12]:4,r[1-2]n[1,3],login")
+    assert [host.name for host in found] == [
+        *("gpu08", "gpu09", "gpu10", "gpu12", "r1n1", "r1n3", "r2n1", "r2n3", "login")
+    ]
+    assert [host.slots for host in found[3:5]] == [4, None]
+    assert parse_hostfile(b"gpu[08-10,12] slots=4", "hosts") == found[:4]
+
+
+@given(st.integers(0, 9999), st.integers(1, 30), st.integers(1, 5))
+def test_a_range_keeps_the_width_of_its_first_number(first, count, width):
+    names = [f"n{number:0{width}}" for number in range(first, first + count)]
+    found = read_hosts(f"n[{names[0][1:]}-{names[-1][1:]}]")
+    assert [host.name for host in found] == names
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("gpu[4-1]", "not a rising range"),
+        ("gpu[a-c]", "not a rising range"),
+        ("gpu[1-4", "is not HOST:SLOTS"),
+        ("gpu[1-999999999]", "more than 4,096"),
+        ("a[1-100]b[1-100]", "more than 4,096"),
+    ],
+)
+def test_a_bad_range_is_refused(text, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_hosts(text)

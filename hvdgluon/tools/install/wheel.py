@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from hvdgluon.cores import usable_cores
 from hvdgluon.storage.atomic import replacing
 from hvdgluon.tools.install import recipe
 from hvdgluon.tools.install.commands import SetupError, run_logged, run_pip
@@ -97,7 +98,7 @@ def _compile(source: Path, env: dict[str, str], log: Path, report: Report) -> Pa
         if match := MAKE_PERCENTAGE.match(line):
             report(stage, int(match[1]))
 
-    compilers = min(len(os.sched_getaffinity(0)), MAX_COMPILERS)
+    compilers = min(usable_cores(), MAX_COMPILERS)
     run_logged(
         [sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('dist')"],
         log=log,

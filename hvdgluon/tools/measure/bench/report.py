@@ -11,6 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from hvdgluon.cores import usable_cores
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.placement import place_on_this_host
 from hvdgluon.launch.spec import JobSpec
@@ -43,7 +44,7 @@ def write_report(path: Path, settings: Settings, key: str, results: Sequence[Cas
     document = {
         "format": FORMAT,
         "settings": asdict(settings),
-        "cores": len(os.sched_getaffinity(0)),
+        "cores": usable_cores(),
         "threads_per_rank": int(inherited) if inherited.isdecimal() else slot.threads,
         key: [asdict(result) for result in results],
     }

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from hvdgluon.cores import usable_cores
 from hvdgluon.data.activity import data_seconds
 from hvdgluon.errors import UsageError
 from hvdgluon.tensors import holds
@@ -53,7 +54,7 @@ class Pace:
         self._after_blocking: _Clocks | None = None
         self._other_work = deque([0.0], maxlen=4)
         self._step_seconds = 0.0
-        self._has_second_core = len(os.sched_getaffinity(0)) > 1
+        self._has_second_core = usable_cores() > 1
 
     def note_call(self) -> None:
         self._called = time.perf_counter()
