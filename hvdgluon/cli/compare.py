@@ -163,8 +163,9 @@ def compare(
         of_model = defaults_of(model) | of_model
         of_model |= _given(learning_rate=of_model.pop("lr", None))
         workload = partial(BuiltInWorkload, Training(**_MODEL_DEFAULTS | of_model | common))
-    cluster = on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
     links = split_names("--bandwidth", bandwidth) or ["none"]
+    reach = (launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
+    cluster = on.cluster_of(*reach, in_lab=any(link.lower() != "none" for link in links))
     runs = plan_runs(
         parse_counts("--workers", workers),
         parse_counts("--servers", servers),

@@ -11,7 +11,8 @@ import typer
 
 from hvdgluon.cli import hosts as on
 from hvdgluon.errors import UsageError
-from hvdgluon.launch import JobSpec, JobStoppedError, run_job
+from hvdgluon.launch import JobSpec, JobStoppedError, run_job, slurm
+from hvdgluon.launch.cluster import DEFAULT_WAIT_SECONDS, Cluster
 from hvdgluon.launch.plan import describe_placement
 from hvdgluon.launch.python_command import under_module
 from hvdgluon.launch.spec import Backend
@@ -21,6 +22,7 @@ from hvdgluon.units import parse_bandwidth
 
 # Options after the command's first word are the command's own, with or without `--`.
 COMMAND_TAKES_THE_REST = {"allow_interspersed_args": False}
+_RESTARTS_IF_ELASTIC = 3
 
 Command = Annotated[
     list[str],
@@ -40,7 +42,11 @@ DropIn = Annotated[
     ),
 ]
 MaxRestarts = Annotated[
-    int, typer.Option(metavar="N", help="Start a failed job again, up to this many times.")
+    int | None,
+    typer.Option(
+        metavar="N",
+        help="Start a failed job again, up to this many times. [default: 0, or 3 if elastic]",
+    ),
 ]
 Grace = Annotated[
     float | None,
@@ -62,7 +68,10 @@ TracePath = Annotated[
 
 def run(
     command: Command,
-    workers: Annotated[int, typer.Option("--workers", "-n", help="Number of workers.")],
+    workers: Annotated[
+        int | None,
+        typer.Option("--workers", "-n", help="Number of workers. [default: Slurm's tasks]"),
+    ] = None,
     backend: Annotated[
         str, typer.Option(metavar="horovod|kvstore|local", help="The engine.")
     ] = "horovod",
@@ -90,7 +99,7 @@ def run(
         ),
     ] = None,
     trace: TracePath = None,
-    max_restarts: MaxRestarts = 0,
+    max_restarts: MaxRestarts = None,
     grace: Grace = None,
     launcher: on.LauncherName = None,
     hosts: on.Hosts = None,
@@ -98,6 +107,12 @@ def run(
     remote_python: on.RemotePython = None,
     interface: on.Interface = None,
     sync_dst_dir: on.SyncFolder = None,
+    nodes: on.NodeCount = None,
+    node_rank: on.NodeRank = None,
+    master: on.Master = None,
+    min_workers: on.MinWorkers = None,
+    host_discovery_script: on.DiscoveryScript = None,
+    wait_for_hosts: on.WaitForHosts = DEFAULT_WAIT_SECONDS,
     port: Port = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -105,9 +120,19 @@ def run(
 
     Example: hvdgluon run -n 4 --backend kvstore -s 2 -- python train.py
     """
+    cluster = on.cluster_of(
+        *(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
+        in_lab=bandwidth is not None,
+        nodes=on.nodes_of(nodes, node_rank, master),
+        min_workers=min_workers,
+        discovery_script=host_discovery_script,
+        wait_seconds=wait_for_hosts,
+    )
+    if max_restarts is None:
+        max_restarts = _RESTARTS_IF_ELASTIC if cluster and cluster.is_elastic else 0
     spec = JobSpec(
         under_module(command, "hvdgluon.drop_in") if drop_in else command,
-        workers,
+        _tasks_of(cluster) if workers is None else workers,
         cast(Backend, backend),  # JobSpec checks it
         servers,
         stock_servers,
@@ -116,7 +141,7 @@ def run(
         bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
         max_restarts=max_restarts,
         grace_seconds=grace,
-        cluster=on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
+        cluster=cluster,
         port=port,
     )
     _run_until_interrupted(spec, timeout, dry_run, trace)
@@ -144,7 +169,7 @@ def launch(
     ] = None,
     stock_servers: StockServers = False,
     drop_in: DropIn = False,
-    max_restarts: MaxRestarts = 0,
+    max_restarts: MaxRestarts = None,
     grace: Grace = None,
     launcher: on.LauncherName = None,
     hosts: on.Hosts = None,
@@ -182,12 +207,18 @@ def launch(
         env={name: os.environ[name] for name in env or [] if name in os.environ},
         worker_env=_parse_variables("--env-worker", env_worker, ":"),
         server_env=_parse_variables("--env-server", env_server, ":"),
-        max_restarts=max_restarts,
+        max_restarts=max_restarts or 0,
         grace_seconds=grace,
         cluster=on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
         port=port,
     )
     _run_until_interrupted(spec, None, dry_run)
+
+
+def _tasks_of(cluster: Cluster | None) -> int:
+    if cluster and cluster.launcher == "slurm" and all(host.slots for host in cluster.hosts):
+        return sum(host.slots or 0 for host in cluster.hosts)
+    raise UsageError("Missing option '--workers' / '-n'. Give the number of workers, as in -n 2.")
 
 
 def _with_own_value(setting: str) -> str:
@@ -212,7 +243,8 @@ def _run_until_interrupted(
         print(describe_placement(spec))
         return
     stop = threading.Event()
-    signal.signal(signal.SIGTERM, lambda *_: stop.set())
+    for number in slurm.stop_signals():
+        signal.signal(number, lambda *_: stop.set())
     try:
         with open_trace(trace, lambda text: print(f"[launcher] {text}", file=sys.stderr)) as file:
             run_job(spec, timeout=timeout, stop=stop, trace=Trace(file) if file else None)

@@ -7,6 +7,7 @@ import threading
 from types import FrameType
 
 from hvdgluon.launch.exits import exit_now
+from hvdgluon.launch.slurm import stop_signals
 from hvdgluon.launch.spec import DEFAULT_GRACE_SECONDS, GRACE_VARIABLE
 
 _requested = False
@@ -17,19 +18,20 @@ def stop_is_requested() -> bool:
 
 
 def listen_for_sigterm() -> None:
-    """A handler that the program has set is kept, and runs too."""
-    earlier = signal.getsignal(signal.SIGTERM)
-    if isinstance(earlier, _Handler) or earlier in (signal.SIG_IGN, None):
+    """A handler that the program has set is kept, and runs too. Under Slurm, also for SIGUSR1."""
+    if threading.current_thread() is not threading.main_thread():
         return
-    if threading.current_thread() is threading.main_thread():
-        handler = _Handler(earlier)
-        signal.signal(signal.SIGTERM, handler)
-        os.register_at_fork(after_in_child=handler.withdraw)
+    for number in stop_signals():
+        earlier = signal.getsignal(number)
+        if not isinstance(earlier, _Handler) and earlier not in (signal.SIG_IGN, None):
+            handler = _Handler(number, earlier)
+            signal.signal(number, handler)
+            os.register_at_fork(after_in_child=handler.withdraw)
 
 
 class _Handler:
-    def __init__(self, earlier: "signal._HANDLER") -> None:
-        self._earlier = earlier
+    def __init__(self, number: int, earlier: "signal._HANDLER") -> None:
+        self._number, self._earlier = number, earlier
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         global _requested
@@ -44,8 +46,8 @@ class _Handler:
 
     def withdraw(self) -> None:
         """A loader's worker must still end when it is told to."""
-        if isinstance(signal.getsignal(signal.SIGTERM), _Handler):
-            signal.signal(signal.SIGTERM, self._earlier)
+        if isinstance(signal.getsignal(self._number), _Handler):
+            signal.signal(self._number, self._earlier)
 
 
 def _grace_seconds() -> float:

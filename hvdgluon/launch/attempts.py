@@ -1,17 +1,30 @@
-"""Running a job to its end, starting it again after a failure if the user allows that."""
+"""Running a job to its end: starting it again after a failure, or on other hosts."""
 
+import itertools
 import math
 import threading
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 
-from hvdgluon.errors import UsageError
-from hvdgluon.launch.failures import ProcessFailedError
+from hvdgluon.errors import HvdgluonError, UsageError
+from hvdgluon.launch.cluster import Cluster, Nodes
+from hvdgluon.launch.elastic import HostPool
+from hvdgluon.launch.failures import (
+    HOST_LOST,
+    HostUnreachableError,
+    JobStoppedError,
+    ProcessFailedError,
+)
 from hvdgluon.launch.local import start_on_this_machine
 from hvdgluon.launch.output import Output
-from hvdgluon.launch.placement import host_of_each_slot
-from hvdgluon.launch.remote.start import start_on_cluster
+from hvdgluon.launch.placement import LOOPBACK, host_of_each_slot
+from hvdgluon.launch.remote.connections import start_agents
+from hvdgluon.launch.remote.coordinator import coordinating
+from hvdgluon.launch.remote.node import serve_as_node
+from hvdgluon.launch.remote.start import Connect, probe_hosts, start_on_cluster
 from hvdgluon.launch.remote.sync import copy_working_folder
 from hvdgluon.launch.spec import JobSpec
 from hvdgluon.launch.supervisor import Limits, supervise
@@ -36,27 +49,97 @@ def run_job(
     """
     if timeout is not None and not timeout > 0:
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
-    lines = Output(output)
-    stop = stop or threading.Event()
-    limits = Limits(timeout or math.inf, time.monotonic(), stop, spec.grace)
-    cluster = spec.cluster
-    if cluster is not None and cluster.sync_folder is not None:
-        hosts = dict.fromkeys(host_of_each_slot(spec, cluster))
-        copy_working_folder(cluster, hosts, cluster.sync_folder, stop)
-    for restarts in range(spec.max_restarts + 1):
-        attempt = replace(spec, restart_count=restarts)
-        if trace is not None:
-            lines.timeline = Timeline(trace, attempt)
-            attempt = replace(attempt, trace_bytes=lines.timeline.bytes_per_process)
+    limits = Limits(timeout or math.inf, time.monotonic(), stop or threading.Event(), spec.grace)
+    cluster, lines = spec.cluster, Output(output)
+    if cluster and cluster.nodes and cluster.nodes.rank:
+        serve_as_node(spec, cluster, cluster.nodes, lines, limits.stop)
+        return
+    with ExitStack() as opened:
+        attempts = _Attempts(spec, lines, limits, trace)
+        if cluster and cluster.nodes:
+            attempts.connect = _be_node_zero(opened, spec, cluster, cluster.nodes, lines, limits)
+        if cluster and cluster.is_elastic:
+            attempts.pool = pool = HostPool(spec, cluster, limits, lines.announce)
+            ended = threading.Event()
+            opened.enter_context(pool.polling(partial(probe_hosts, cluster, lines, ended), ended))
+        attempts.run()
+
+
+def _be_node_zero(
+    opened: ExitStack, spec: JobSpec, cluster: Cluster, nodes: Nodes, lines: Output, limits: Limits
+) -> Connect:
+    """It coordinates the job, and in a thread it is a node like the others."""
+
+    def serve() -> None:
+        with suppress(HvdgluonError):  # the coordinator raises the same
+            serve_as_node(spec, cluster, own, lines, limits.stop)
+
+    thread = threading.Thread(target=serve, daemon=True)
+    opened.callback(lambda: thread.join() if thread.ident else None)
+    coordinator = opened.enter_context(coordinating(spec, nodes, lines, limits))
+    own = replace(nodes, master=coordinator.address.replace("0.0.0.0", LOOPBACK))
+    thread.start()
+    return coordinator.connect
+
+
+class _Attempts:
+    def __init__(self, spec: JobSpec, lines: Output, limits: Limits, trace: Trace | None) -> None:
+        self.connect: Connect = start_agents
+        self.pool: HostPool | None = None
+        self._spec, self._lines, self._limits, self._trace = spec, lines, limits, trace
+        self._restarts = 0
+        """After failures. A change of hosts is free."""
+        self._hosts_with_a_copy: set[str] = set()
+
+    def run(self) -> None:
+        for count in itertools.count():
+            spec = self.pool.next_attempt() if self.pool else self._spec
+            try:
+                self._run_once(replace(spec, restart_count=count))
+                return
+            except (JobStoppedError, HostUnreachableError, ProcessFailedError) as ending:
+                if self._limits.stop.is_set() or not self._may_go_on(ending):
+                    raise
+
+    def _may_go_on(self, ending: Exception) -> bool:
+        pool, say = self.pool, self._lines.announce
+        if isinstance(ending, JobStoppedError):  # for other hosts, since nobody has asked to stop
+            return True
+        if isinstance(ending, HostUnreachableError):
+            if pool:
+                say(str(ending))
+                pool.note_loss(str(ending.host))
+            return pool is not None
+        assert isinstance(ending, ProcessFailedError)
+        has_restart = self._restarts < self._spec.max_restarts
+        if pool or has_restart:
+            say(str(ending))
+        if pool and ending.status == HOST_LOST:
+            pool.note_loss(ending.host_name)
+            return True
+        if pool and pool.note_failure(ending.host_name):
+            return True
+        self._restarts += 1
+        if has_restart:
+            say(f"Restart {self._restarts} of {self._spec.max_restarts}.")
+        return has_restart
+
+    def _run_once(self, spec: JobSpec) -> None:
+        lines, stop, cluster = self._lines, self._limits.stop, spec.cluster
+        if self._trace is not None:
+            lines.timeline = Timeline(self._trace, spec)
+            spec = replace(spec, trace_bytes=lines.timeline.bytes_per_process)
         if cluster is None:
-            start = start_on_this_machine(attempt, lines)
+            start = start_on_this_machine(spec, lines)
         else:
-            start = start_on_cluster(attempt, cluster, lines, stop)
-        try:
-            with start as (children, rendezvous):
-                supervise(children, rendezvous, limits)
-            return
-        except ProcessFailedError as failure:
-            if restarts == spec.max_restarts or stop.is_set():
-                raise
-            lines.announce(f"{failure}\nRestart {restarts + 1} of {spec.max_restarts}.")
+            self._copy_working_folder(spec, cluster)
+            start = start_on_cluster(spec, cluster, self.connect, lines, stop)
+        with start as (children, rendezvous):
+            supervise(children, rendezvous, self._limits)
+
+    def _copy_working_folder(self, spec: JobSpec, cluster: Cluster) -> None:
+        """Once for each host, and one at a time, since they may share the folder."""
+        for host in host_of_each_slot(spec, cluster) if cluster.sync_folder else ():
+            if str(host) not in self._hosts_with_a_copy:
+                copy_working_folder(cluster, host, self._limits.stop)
+                self._hosts_with_a_copy.add(str(host))

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from hvdgluon.errors import JobError
 from hvdgluon.launch.exits import LOST_A_PEER
+from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.placement import Slot
 
 HOST_LOST = 256  # in place of a status, which no process can exit with
@@ -64,6 +65,7 @@ class ProcessFailedError(JobError):
         super().__init__(culprit)
         self.role, self.rank, self.status = culprit.slot.role, culprit.slot.rank, culprit.status
         self.last_lines = list(culprit.last_lines[-_LINES_SHOWN:])
+        self.host_name = culprit.slot.host.name
         self._culprit = culprit
 
     @property
@@ -88,6 +90,14 @@ class ProcessFailedError(JobError):
         elif self.status == -signal.SIGKILL:
             text += " If nobody killed it, the host may have run out of memory."
         return text + quote_lines("Its last lines", self.last_lines)
+
+
+class HostUnreachableError(JobError):
+    """An attempt could not start, because this host did not answer."""
+
+    def __init__(self, host: HostEntry, message: str) -> None:
+        super().__init__(message)
+        self.host = host
 
 
 class JobTimeoutError(JobError):

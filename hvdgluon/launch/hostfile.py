@@ -55,7 +55,7 @@ def read_hosts(argument: str) -> list[HostEntry]:
 
 
 def parse_hostfile(data: bytes, file_name: str) -> list[HostEntry]:
-    entries = []
+    entries: list[HostEntry] = []
     for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), start=1):
         # Files that were joined with `cat` have byte-order marks in the middle.
         if text := line.partition("#")[0].replace("\ufeff", "").strip():

@@ -32,15 +32,20 @@ def main() -> None:
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     if cores:
         os.sched_setaffinity(0, map(int, cores.split(",")))
+    # Slurm signals every process of a job. The workers should save then, and need the servers.
+    is_under_slurm = "SLURM_JOB_ID" in os.environ
+    is_shielded = is_under_slurm and os.environ.get("DMLC_ROLE") in ("server", "scheduler")
+    if is_under_slurm:
+        signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # the launcher makes a SIGTERM of it
     signals = _signal_pipe()
     try:
-        status = _run(command, signals) if _enter(namespace) else _CANNOT_EXECUTE
+        status = _run(command, signals, is_shielded) if _enter(namespace) else _CANNOT_EXECUTE
         if status is not None:
             # Before the clean-up, so that the launcher sees deaths in their true order.
             with contextlib.suppress(BrokenPipeError):
                 os.write(report, str(status).encode())
     finally:
-        _end_descendants()
+        _end_descendants(0 if is_shielded else GRACE_SECONDS)
 
 
 def _enter(namespace: str) -> bool:
@@ -64,7 +69,7 @@ def _signal_pipe() -> int:
     return reader
 
 
-def _run(command: list[str], signals: int) -> int | None:
+def _run(command: list[str], signals: int, blocks_sigterm: bool) -> int | None:
     """The command's status (negative for a signal), or None if the launcher let go first."""
     launcher = os.getppid()
     try:
@@ -74,6 +79,7 @@ def _run(command: list[str], signals: int) -> int | None:
             os.environ,
             file_actions=[(os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0)],
             setsigdef=[signal.SIGPIPE, signal.SIGXFSZ],  # which Python ignores
+            setsigmask=[signal.SIGTERM] * blocks_sigterm,
         )
     except OSError as error:
         print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
@@ -110,10 +116,10 @@ def _has_children() -> bool:
     return True
 
 
-def _end_descendants() -> None:
+def _end_descendants(grace_seconds: float) -> None:
     if _has_children():
         _signal_descendants(signal.SIGTERM)
-    deadline = time.monotonic() + GRACE_SECONDS
+    deadline = time.monotonic() + grace_seconds
     while _has_children():
         if time.monotonic() > deadline:
             _signal_descendants(signal.SIGKILL)

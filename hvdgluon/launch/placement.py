@@ -24,6 +24,7 @@ class Host:
     address: str = LOOPBACK
     interface: str = "lo"
     name: str = ""  # as the user listed it, if on a cluster
+    label: str = ""  # tells hosts apart that may share an address
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,9 @@ _OUTER_JOB_VARIABLES = (
     "HOROVOD_LOCAL_",
     "HOROVOD_RANK",
     "HOROVOD_SIZE",
+    "HVDGLUON_JOINED",
     "HVDGLUON_RANK",
+    "HVDGLUON_SECRET",
     "HVDGLUON_TRACE",
     "HVDGLUON_TTY",
     "KVSTORE_SECRET",
@@ -68,6 +70,11 @@ def describe_processes(
     return processes
 
 
+def is_assigned(name: str) -> bool:
+    """Whether a rendezvous may set this variable."""
+    return name.startswith((*_OUTER_JOB_VARIABLES, "NCCL_SOCKET_IFNAME"))
+
+
 def _command(spec: JobSpec, slot: Slot) -> tuple[str, ...]:
     if slot.role == "worker":
         return tuple(map(os.fspath, spec.command))
@@ -85,6 +92,8 @@ def _environment(spec: JobSpec, slot: Slot, rendezvous: Rendezvous) -> dict[str,
     assigned["HVDGLUON_RESTART_COUNT"] = str(spec.restart_count)
     if slot.role == "worker":
         assigned["HVDGLUON_RANK"] = str(slot.rank)
+    if slot.host.label and "HVDGLUON_HOST" not in {**os.environ, **requested}:
+        assigned["HVDGLUON_HOST"] = slot.host.label
     for name in sorted(requested.keys() & assigned.keys()):
         raise UsageError(f"The launcher sets {name} for each process itself. Leave it out.")
 
@@ -101,7 +110,8 @@ def _environment(spec: JobSpec, slot: Slot, rendezvous: Rendezvous) -> dict[str,
 def _is_inherited(name: str, spec: JobSpec) -> bool:
     if name == "PORT":  # every ps-lite node would try to bind it
         return spec.backend != "kvstore"
-    return name.startswith("DMLC_LOG_") or not name.startswith(_OUTER_JOB_VARIABLES)
+    is_setting = name.startswith(("DMLC_LOG_", "DMLC_INTERFACE"))
+    return is_setting or not name.startswith(_OUTER_JOB_VARIABLES)
 
 
 def _check_runnable(program: str, env: Mapping[str, str]) -> None:

@@ -95,7 +95,7 @@ class _GlooRendezvous(Rendezvous):
             "HOROVOD_GLOO_RENDEZVOUS_ADDR": address,
             "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port),
             "HOROVOD_GLOO_IFACE": slot.host.interface,
-            "HOROVOD_HOSTNAME": slot.host.address,
+            "HOROVOD_HOSTNAME": slot.host.label or slot.host.address,
             "HOROVOD_RANK": str(slot.rank),
             "HOROVOD_SIZE": str(self._size),
             "HOROVOD_LOCAL_RANK": str(slot.local_rank),

@@ -32,8 +32,8 @@ class JobSpec:
     a host behind a link of that rate. `lab_hosts` groups the workers instead: `(2, 1)` puts ranks
     0 and 1 on one host and rank 2 on another. Without `bandwidth`, its links are not shaped.
 
-    A failed job starts again up to `max_restarts` times, which the launcher counts in
-    `restart_count`. Workers that are asked to stop have `grace_seconds` to save.
+    A failed job starts again up to `max_restarts` times, and `restart_count` numbers
+    the attempts. Workers that are asked to stop have `grace_seconds` to save.
 
     `cluster` runs the job on other hosts. `port` is the rendezvous's; by default, any free one.
     `server_command` is a program that does more than our server, and then serves as one.
@@ -89,6 +89,8 @@ class JobSpec:
             raise UsageError(f"The port must be from 1 to 65535, not {self.port!r}.")
         if self.cluster is not None and self.in_lab:
             raise UsageError("The network lab runs on this machine. Leave out --bandwidth or -H.")
+        if self.cluster is not None:
+            _check_cluster(self.cluster, self.workers)
 
     @property
     def grace(self) -> float:
@@ -111,6 +113,18 @@ class JobSpec:
         if self.backend != "kvstore":
             return 0
         return 1 if self.servers is None else self.servers
+
+
+def _check_cluster(cluster: Cluster, workers: int) -> None:
+    if cluster.min_workers is not None and not 1 <= cluster.min_workers <= workers:
+        raise UsageError(
+            f"--min-workers must be from 1 to -n, {workers}, not {cluster.min_workers}."
+        )
+    if cluster.nodes and workers < len(cluster.hosts):
+        raise UsageError(
+            f"-n counts the workers of all nodes, so {len(cluster.hosts)} nodes need "
+            f"{len(cluster.hosts)} or more, not {workers}."
+        )
 
 
 def _check_command(command: Sequence[str]) -> None:

@@ -4,13 +4,14 @@ import signal
 import threading
 import time
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from hvdgluon.launch.child import Supervised, end_children, poll_children
 from hvdgluon.launch.failures import (
     Exit,
     JobStoppedError,
+    JobTimeoutError,
     ProcessFailedError,
     find_culprit,
     own_failure,
@@ -22,6 +23,7 @@ from hvdgluon.launch.rendezvous import Rendezvous
 _CULPRIT_SECONDS = 5.0
 # A worker with a trainer ends itself when its grace is over, and says why.
 _LAST_WORDS_SECONDS = 1.0
+_PAUSE_SECONDS = 0.1
 _OBEYED_SIGTERM = (0, -signal.SIGTERM, 128 + signal.SIGTERM)
 
 StartedJob = tuple[Iterable[Supervised], Rendezvous]
@@ -29,12 +31,25 @@ StartedJob = tuple[Iterable[Supervised], Rendezvous]
 
 @dataclass(frozen=True)
 class Limits:
-    """What ends a healthy job: `timeout` seconds from the monotonic time `start`, or `stop`."""
+    """What ends a healthy job: `timeout` seconds from the monotonic time `start`, or `stop`.
+
+    `resize` stops an attempt in the same way, so that the next can start on other hosts.
+    """
 
     timeout: float
     start: float
     stop: threading.Event
     grace_seconds: float
+    resize: threading.Event = field(default_factory=threading.Event)
+
+    def pause(self) -> None:
+        """A moment of a wait for hosts."""
+        if self.stop.wait(_PAUSE_SECONDS):
+            raise JobStoppedError("Stopped by SIGTERM while waiting for hosts.")
+        if time.monotonic() > self.start + self.timeout:
+            raise JobTimeoutError(
+                f"The job timed out after {self.timeout:g} seconds, without hosts."
+            )
 
 
 def supervise(children: Iterable[Supervised], rendezvous: Rendezvous, limits: Limits) -> None:
@@ -77,6 +92,8 @@ class _RunningJob:
             # Servers do not count: if the command never joined, they would wait for ever.
             if not self._workers:
                 return
+            if limits.resize.is_set():
+                self._stop_gracefully(limits.grace_seconds)
             if deserter := self._find_deserter():
                 raise ProcessFailedError(deserter)
             if time.monotonic() > limits.start + limits.timeout:

@@ -8,15 +8,17 @@ never need to reach the launcher.
 import os
 import queue
 import select
+import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import Any
 
 from hvdgluon.errors import HvdgluonError, UsageError
+from hvdgluon.launch import slurm
 from hvdgluon.launch.child import STOP_SECONDS, Child, end_children, poll_children, start_children
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Slot, divide_this_hosts_cores
@@ -26,52 +28,87 @@ from hvdgluon.launch.remote.messages import SILENCE_SECONDS, Message, decode, en
 from hvdgluon.launch.rendezvous import Rendezvous, open_rendezvous
 from hvdgluon.launch.spec import JobSpec
 
-_Inbox = queue.SimpleQueue[Message | None]
+_TICK_SECONDS = 0.2
 
 
 def main() -> None:
-    inbox = _Inbox()
-    threading.Thread(target=_listen, args=[inbox], daemon=True).start()
-    with closing(_Agent()) as agent:
+    stop = threading.Event()
+    for number in slurm.stop_signals() if slurm.is_under_slurm() else ():
+        signal.signal(number, lambda *_: stop.set())  # Slurm signals every process of a step
+    launcher = Launcher(0, 1, SILENCE_SECONDS)
+    agent = Agent(launcher, stop, Relay(launcher))
+
+    def leave_by_force() -> None:
+        """The main thread may be stuck writing to a dead connection. The keepers need no agent."""
+        launcher.has_gone.wait()
+        time.sleep(STOP_SECONDS + agent.time_to_save)
+        os._exit(1)
+
+    threading.Thread(target=leave_by_force, daemon=True).start()
+    with closing(agent):
+        agent.serve()
+
+
+class Launcher:
+    """The launcher, as an agent sees it."""
+
+    def __init__(self, reading: int, writing: int, silence_seconds: float | None = None) -> None:
+        self.has_gone = threading.Event()
+        self.outcome: Message | None = None
+        """How the whole job has ended. Only a node is told."""
+        self._writing = writing
+        self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(reading, silence_seconds), daemon=True).start()
+
+    @property
+    def is_over(self) -> bool:
+        """Whether no order is left, and none will come."""
+        return self.has_gone.is_set() and self._inbox.empty()
+
+    def send(self, kind: str, **fields: Any) -> None:
+        data = encode(kind, **fields)
+        with suppress(OSError):  # the launcher has gone, as the reading side is about to say
+            while data:
+                data = data[os.write(self._writing, data) :]
+
+    def next_order(self, seconds: float) -> Message | None:
         try:
-            agent.serve(inbox)
-        except HvdgluonError as error:
-            _send("error", text=str(error), is_usage=isinstance(error, UsageError))
+            return self._inbox.get(timeout=seconds)
+        except queue.Empty:
+            return None
+
+    def _listen(self, reading: int, silence_seconds: float | None) -> None:
+        unfinished = b""
+        with suppress(OSError):
+            while (
+                not self.outcome
+                and select.select([reading], [], [], silence_seconds)[0]
+                and (data := os.read(reading, 1 << 16))
+            ):
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                for message in filter(None, map(decode, lines)):
+                    if message["kind"] == "outcome":
+                        self.outcome = message
+                    else:
+                        self._inbox.put(message)
+        self.has_gone.set()
+        self._inbox.put({"kind": "heartbeat"})  # wakes the agent
 
 
-def _listen(inbox: _Inbox) -> None:
-    unfinished = b""
-    with suppress(OSError):
-        while select.select([0], [], [], SILENCE_SECONDS)[0] and (data := os.read(0, 1 << 16)):
-            *lines, unfinished = (unfinished + data).split(b"\n")
-            for message in filter(None, map(decode, lines)):
-                inbox.put(message)
-    inbox.put(None)
-    # The main thread may be stuck writing to a dead connection. The keepers clean up without it.
-    time.sleep(STOP_SECONDS)
-    os._exit(1)
-
-
-def _send(kind: str, **fields: Any) -> None:
-    data = encode(kind, **fields)
-    with suppress(OSError):  # the launcher has gone, as standard input is about to say
-        while data:
-            data = data[os.write(1, data) :]
-
-
-class _Relay(Output):
-    def __init__(self) -> None:
+class Relay(Output):
+    def __init__(self, launcher: Launcher) -> None:
         super().__init__(None)
+        self._launcher = launcher
 
     def show_lines(self, slot: Slot, lines: list[str], is_stderr: bool) -> None:
         if lines:
-            _send("lines", slot=slot.name, lines=lines, is_stderr=is_stderr)
+            self._launcher.send("lines", slot=slot.name, lines=lines, is_stderr=is_stderr)
 
     def show_progress(self, slot: Slot, text: str) -> None:
-        _send("progress", slot=slot.name, text=text)
+        self._launcher.send("progress", slot=slot.name, text=text)
 
     def add_spans(self, slot: Slot, lines: list[str], clock_offset: float = 0.0) -> None:
-        _send("spans", slot=slot.name, lines=lines)
+        self._launcher.send("spans", slot=slot.name, lines=lines)
 
 
 class _RendezvousElsewhere(Rendezvous):
@@ -82,40 +119,69 @@ class _RendezvousElsewhere(Rendezvous):
         return dict(self._variables[slot.name])
 
 
-class _Agent:
-    def __init__(self) -> None:
+class Agent:
+    """For one attempt. `stop` is set when this host is told to stop, which stops the whole job."""
+
+    def __init__(self, launcher: Launcher, stop: threading.Event, output: Output) -> None:
+        self.launcher = launcher
+        self._stop, self._output = stop, output
+        self._grace_seconds = 0.0
         self._children: list[Child] = []
         self._rendezvous = Rendezvous()
         self._slots: dict[str, Slot] = {}  # the whole job's, on the first host only
         self._finished: list[str] = []
         self._deserter: Slot | None = None
+        self._stopped_at: float | None = None
 
-    def serve(self, inbox: _Inbox) -> None:
-        orders = {
-            "locate": self._locate,
-            "clock": lambda: _send("reply", time=time.perf_counter()),
+    @property
+    def time_to_save(self) -> float:
+        return self._grace_seconds if self._stop.is_set() else 0.0
+
+    def serve(self) -> None:
+        """Until the launcher ends the attempt, or has gone."""
+        orders: dict[str, Callable[..., None]] = {
+            "locate": self.locate,
+            "clock": lambda: self.launcher.send("reply", time=time.perf_counter()),
             "meet": self._meet,
-            "start": self._start,
+            "start": self.start,
             "ask_to_stop": self._ask_to_stop,
             "finished": self._note_finished,
             "heartbeat": lambda: None,
         }
-        while True:
-            while not (self._children and inbox.empty()):
-                message = inbox.get()
-                if message is None or message["kind"] == "end":
+        while not self.launcher.is_over or self._is_saving():
+            while message := self.launcher.next_order(0 if self._children else _TICK_SECONDS):
+                if (kind := message.pop("kind")) == "end":
                     return
-                orders[message.pop("kind")](**message)  # type: ignore[operator]
-            for child in poll_children(self._children):
-                _send("exit", slot=child.slot.name, status=child.status, lines=child.last_lines)
+                try:
+                    orders[kind](**message)
+                except HvdgluonError as error:
+                    is_usage = isinstance(error, UsageError)
+                    self.launcher.send("error", text=str(error), is_usage=is_usage)
+                if self.launcher.is_over:
+                    break
+            if not self._children and self._stop.is_set():
+                self.launcher.send("stopping")
+                return
+            exited = poll_children(self._children) if self._children else []
+            self._report_stop()  # first, or workers that obeyed the signal would count as finished
+            for child in exited:
+                slot, status = child.slot.name, child.status
+                self.launcher.send("exit", slot=slot, status=status, lines=child.last_lines)
             self._report_deserter()
 
     def close(self) -> None:
         with closing(self._rendezvous):
             end_children(self._children)
 
-    def _locate(
-        self, folder: str, name: str, reached_at: str | None, interface: str | None, alone: bool
+    def locate(
+        self,
+        *,
+        folder: str,
+        name: str,
+        reached_at: str | None,
+        interface: str | None,
+        alone: bool,
+        towards: str | None,
     ) -> None:
         try:
             os.chdir(folder)
@@ -125,16 +191,14 @@ class _Agent:
                 "Share it between the hosts, or copy it to them with --sync-dst-dir."
             ) from None
         os.environ["PWD"] = folder
-        _send("reply", host=None if alone else asdict(find_this_host(name, reached_at, interface)))
+        interface = interface or os.environ.get("DMLC_INTERFACE") or None
+        towards = towards or os.environ.get("SLURM_LAUNCH_NODE_IPADDR")
+        host = None if alone else find_this_host(name, reached_at, interface, towards)
+        self.launcher.send("reply", host=host and asdict(host))
 
-    def _meet(self, spec: Message, address: str, slots: list[Message]) -> None:
-        self._slots = {slot.name: slot for slot in map(slot_from, slots)}
-        self._rendezvous = open_rendezvous(JobSpec(**spec), address)
-        variables = {name: self._rendezvous.variables(slot) for name, slot in self._slots.items()}
-        _send("reply", variables=variables, patience=self._rendezvous.patience_seconds)
-
-    def _start(
+    def start(
         self,
+        *,
         spec: Message,
         slots: list[Message],
         variables: dict[str, dict[str, str]],
@@ -145,16 +209,45 @@ class _Agent:
         # No login activates the environment, yet `python` should be the one that has hvdgluon.
         path = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
         os.environ["PATH"] = os.pathsep.join(path)
-        job = JobSpec(**spec)
-        placed = divide_this_hosts_cores(job, [slot_from(slot) for slot in slots])
-        processes = describe_processes(job, placed, _RendezvousElsewhere(variables), columns)
-        self._children.extend(start_children(processes, _Relay()))
-        _send("reply")
+        self.start_slots(JobSpec(**spec), slots, variables, columns)
+
+    def start_slots(
+        self,
+        spec: JobSpec,
+        slots: list[Message],
+        variables: dict[str, dict[str, str]],
+        columns: int | None,
+    ) -> None:
+        self._grace_seconds = spec.grace
+        placed = divide_this_hosts_cores(spec, [slot_from(slot) for slot in slots])
+        processes = describe_processes(spec, placed, _RendezvousElsewhere(variables), columns)
+        self._children.extend(start_children(processes, self._output))
+        self.launcher.send("reply")
+
+    def _meet(self, spec: Message, address: str, slots: list[Message]) -> None:
+        self._slots = {slot.name: slot for slot in map(slot_from, slots)}
+        self._rendezvous = open_rendezvous(JobSpec(**spec), address)
+        variables = {name: self._rendezvous.variables(slot) for name, slot in self._slots.items()}
+        self.launcher.send("reply", variables=variables, patience=self._rendezvous.patience_seconds)
 
     def _ask_to_stop(self, slot: str) -> None:
         for child in self._children:
             if child.slot.name == slot:
                 child.ask_to_stop()
+
+    def _report_stop(self) -> None:
+        if self._stop.is_set() and self._stopped_at is None:
+            self._stopped_at = time.monotonic()
+            self.launcher.send("stopping")
+            for child in self._children:
+                if child.slot.role == "worker":
+                    child.ask_to_stop()
+
+    def _is_saving(self) -> bool:
+        """The signal that stops a job may also have cut the connection to the launcher."""
+        deadline = (self._stopped_at or time.monotonic()) + self.time_to_save
+        is_running = any(child.status is None for child in self._children)
+        return self._stop.is_set() and is_running and time.monotonic() < deadline
 
     def _note_finished(self, slots: list[str]) -> None:
         self._finished = slots
@@ -165,4 +258,4 @@ class _Agent:
         deserter = self._rendezvous.abandoned_by(finished, running)
         if deserter != self._deserter:
             self._deserter = deserter
-            _send("deserter", slot=deserter and deserter.name)
+            self.launcher.send("deserter", slot=deserter and deserter.name)

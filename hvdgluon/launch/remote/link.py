@@ -1,70 +1,46 @@
 """The launcher's hold on one host's agent, and on the processes that the agent runs."""
 
-import os
-import signal
-import subprocess
 import threading
 from collections import deque
-from contextlib import suppress
 from typing import Any
 
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.launch.child import STOP_SECONDS
-from hvdgluon.launch.cluster import Cluster
-from hvdgluon.launch.failures import HOST_LOST, quote_lines
-from hvdgluon.launch.hostfile import HostEntry
+from hvdgluon.launch.failures import HOST_LOST, HostUnreachableError, quote_lines
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
+from hvdgluon.launch.remote.connections import Connection
 from hvdgluon.launch.remote.messages import HEARTBEAT_SECONDS, Message, decode, encode
-from hvdgluon.launch.remote.transports import agent_command, cure_for_no_agent
 
 _COMPLAINTS_KEPT = 25
 
 
 class Link:
-    """Starts the agent. Call `poll` as `descriptors` become readable, then `close`."""
+    """Call `poll` as `descriptors` become readable, then `close`.
 
-    def __init__(self, cluster: Cluster, host: HostEntry, output: Output) -> None:
-        self.host = host
+    It sets `stop` if the host is told to stop, as Slurm's time limit does.
+    """
+
+    def __init__(self, connection: Connection, output: Output, stop: threading.Event) -> None:
+        self.host = connection.host
         self.children: dict[str, RemoteChild] = {}
         self.deserter: str | None = None
         self.clock_offset = 0.0  # the seconds by which the host's perf_counter is ahead of ours
-        self._cluster, self._output = cluster, output
+        self.descriptors = [
+            d for d in (connection.complaints, connection.messages) if d is not None
+        ]
+        self._connection, self._output, self._stop = connection, output, stop
         self._reply: Message | None = None
         self._complaints: deque[str] = deque(maxlen=_COMPLAINTS_KEPT)
         self._splitter, self._unfinished = LineSplitter(), b""
-        command, env = agent_command(cluster, host)
-        try:
-            self._process = subprocess.Popen(
-                command,
-                env=env,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C must not cut the link before the job has ended
-            )
-        except OSError as error:
-            raise JobError(
-                f"Could not run {command[0]} for {host}: {error.strerror}. "
-                "Use fewer hosts, or raise this shell's limits (see `ulimit -a`)."
-            ) from error
-        assert self._process.stdin and self._process.stdout and self._process.stderr
-        self._stdin = self._process.stdin
-        self._pipes = (self._process.stderr, self._process.stdout)
-        self._stderr, self._stdout = (pipe.fileno() for pipe in self._pipes)
-        self.descriptors = [self._stderr, self._stdout]
-        for descriptor in self.descriptors:
-            os.set_blocking(descriptor, False)
         self._sending, self._ended = threading.Lock(), threading.Event()
         # In a thread, because a slow reader of the job's output can block the launcher.
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
 
     def send(self, kind: str, **fields: Any) -> None:
-        with self._sending, suppress(BrokenPipeError):  # `poll` reports a broken link
-            if not self._stdin.closed:
-                self._stdin.write(encode(kind, **fields))
-                self._stdin.flush()
+        with self._sending:
+            if not self._ended.is_set():
+                self._connection.write(encode(kind, **fields))
 
     def take_reply(self) -> Message | None:
         """None if it is still to come. Raises if the agent refused, or has gone."""
@@ -77,56 +53,42 @@ class Link:
             )
         return reply
 
-    def no_answer(self) -> JobError:
-        return JobError(
-            f"Could not start the job on {self.host}. {cure_for_no_agent(self._cluster, self.host)}"
-            + quote_lines("The attempt printed", self._complaints)
+    def no_answer(self) -> HostUnreachableError:
+        return HostUnreachableError(
+            self.host,
+            f"Could not start the job on {self.host}. {self._connection.cure}"
+            + quote_lines("The attempt printed", self._complaints),
         )
 
     def poll(self) -> None:
         """Never blocks."""
-        if self._stderr in self.descriptors:
-            self._complain(self._splitter.feed(self._read(self._stderr)))
-        if self._stdout not in self.descriptors:
+        self._read_complaints()
+        if (messages := self._connection.messages) not in self.descriptors:
             return
-        *lines, self._unfinished = (self._unfinished + self._read(self._stdout)).split(b"\n")
+        *lines, self._unfinished = (self._unfinished + self._read(messages)).split(b"\n")
         for line in lines:
             if message := decode(line):
                 self._receive(message)
             else:
                 self._complain([line.decode(errors="replace")])
-        if self._stdout not in self.descriptors:
+        if messages not in self.descriptors:
             self._note_the_end()
 
     def end(self) -> None:
-        """Ask the agent to end its processes and leave."""
-        if not self._ended.is_set():
-            self._ended.set()
-            self.send("end")  # closing alone would not do if the launcher's process has forked
-            with self._sending, suppress(BrokenPipeError):
-                self._stdin.close()
+        """Ask the agent to end its processes, and the attempt."""
+        with self._sending:
+            if not self._ended.is_set():
+                self._ended.set()
+                # Closing alone would not do if the launcher's process has forked.
+                self._connection.write(encode("end"))
+                self._connection.stop_writing()
 
     def close(self) -> None:
         try:
             self.end()
-            # With no process of the job there, nothing is worth waiting for.
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(1.0 if self.children else 0.2)
-            if self._process.returncode is None:
-                self._signal(signal.SIGTERM)  # on which mpirun removes its temporary files
-                with suppress(subprocess.TimeoutExpired):
-                    self._process.wait(STOP_SECONDS)
         finally:
-            if self._process.returncode is None:
-                self._signal(signal.SIGKILL)
-                self._process.wait()
+            self._connection.close(bool(self.children), is_finished=not self.descriptors)
             self._heart.join()
-            for pipe in self._pipes:
-                pipe.close()
-
-    def _signal(self, number: int) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, number)
 
     def _beat(self) -> None:
         while not self._ended.wait(HEARTBEAT_SECONDS):
@@ -134,12 +96,16 @@ class Link:
 
     def _read(self, descriptor: int) -> bytes:
         try:
-            data = os.read(descriptor, 1 << 20)
+            data = self._connection.read(descriptor)
         except BlockingIOError:
             return b""
         if not data:
             self.descriptors.remove(descriptor)
         return data
+
+    def _read_complaints(self) -> None:
+        if (complaints := self._connection.complaints) in self.descriptors:
+            self._complain(self._splitter.feed(self._read(complaints)))
 
     def _complain(self, lines: list[str]) -> None:
         self._complaints.extend(line.rstrip() for line in lines if line.strip("- \r"))
@@ -148,6 +114,10 @@ class Link:
         kind = message["kind"]
         if kind in ("reply", "error"):
             self._reply = message
+        elif kind == "stopping":
+            self._stop.set()
+        elif kind == "ended":  # a node, whose connection stays open
+            self.descriptors.clear()
         elif kind == "deserter":
             self.deserter = message["slot"]
         elif kind == "progress":
@@ -164,10 +134,9 @@ class Link:
             child.status, child.last_lines = message["status"], message["lines"]
 
     def _note_the_end(self) -> None:
-        if self.descriptors:  # ssh's last words come just after it closes standard output
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(0.5)
-            self._complain(self._splitter.feed(self._read(self._stderr)))
+        if self.descriptors:
+            self._connection.await_last_words()
+            self._read_complaints()
         self._complain(self._splitter.finish())
         self.descriptors.clear()  # a shared ssh connection may hold standard error for ever
         for child in self.children.values():

@@ -12,8 +12,9 @@ HEARTBEAT_SECONDS = 1.0
 # still ends within 10 seconds. ssh gives up on a silent host sooner than this.
 SILENCE_SECONDS = 7.0
 
-# Login scripts print to the same stream. The number changes whenever the messages do.
-_MARK = b"hvdgluon-agent-2 "
+VERSION = 3
+"""It changes whenever the messages do."""
+_MARK = f"hvdgluon-agent-{VERSION} ".encode()  # login scripts print to the same stream
 
 
 def encode(kind: str, **fields: Any) -> bytes:

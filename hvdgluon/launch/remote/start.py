@@ -4,17 +4,18 @@ import os
 import select
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 
-from hvdgluon.errors import UsageError
+from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.failures import JobStoppedError
 from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Host, Slot, assign_hosts, host_of_each_slot, place
-from hvdgluon.launch.remote.addresses import is_loopback, resolve
+from hvdgluon.launch.remote.addresses import chosen_interface, is_loopback, resolve
+from hvdgluon.launch.remote.connections import Connection, start_agents
 from hvdgluon.launch.remote.link import Link, RemoteChild
 from hvdgluon.launch.remote.messages import Message
 from hvdgluon.launch.rendezvous import Rendezvous
@@ -23,8 +24,6 @@ from hvdgluon.launch.supervisor import StartedJob
 
 _REPLY_SECONDS = 60.0
 _CLOCK_READINGS = 8
-# Two mpiruns that start at once race to make their shared temporary folder.
-_MPIRUN_GAP_SECONDS = 0.1
 # Settings of the job. Other variables describe the launcher's machine, and stay there.
 _FORWARDED = (
     "DMLC_LOG_",
@@ -41,31 +40,26 @@ _FORWARDED = (
 )
 
 
+Connect = Callable[[Cluster, Sequence[HostEntry]], Iterator[Connection]]
+
+
 @contextmanager
 def start_on_cluster(
-    spec: JobSpec, cluster: Cluster, lines: Output, stop: threading.Event
+    spec: JobSpec, cluster: Cluster, connect: Connect, lines: Output, stop: threading.Event
 ) -> Iterator[StartedJob]:
     entries = host_of_each_slot(spec, cluster)
-    with ExitStack() as opened:
-        links: list[Link] = []
-        for entry in sorted(set(entries), key=cluster.hosts.index):
-            if links and cluster.launcher == "mpi":
-                time.sleep(_MPIRUN_GAP_SECONDS)
-            links.append(opened.enter_context(closing(Link(cluster, entry, lines))))
-        for link in links:  # on the way out, all hosts start to end before we wait for any
-            opened.callback(link.end)
-
-        hosts = _locate(cluster, links, stop)
+    connections = connect(cluster, sorted(set(entries), key=cluster.hosts.index))
+    with _linked(connections, lines, stop) as links:
+        hosts = _locate(cluster, chosen_interface(spec, cluster), links, stop)
         if spec.trace_bytes is not None:
             for link in links:
                 link.clock_offset = _clock_offset(link, stop)
         slots = assign_hosts(place(spec, cores=[]), [hosts[entry] for entry in entries])
-        job = asdict(replace(spec, cluster=None, command=[os.fspath(w) for w in spec.command]))
+        job, inherited = _settings_for_agents(spec, cluster)
         first = links[0]
         first.send("meet", spec=job, address=hosts[first.host].address, slots=_fields(slots))
         [meeting] = _await_replies([first], stop)
 
-        inherited = {name: value for name, value in os.environ.items() if _is_forwarded(name)}
         for link in links:
             own = [slot for slot in slots if slot.host == hosts[link.host]]
             link.children = {slot.name: RemoteChild(slot, link) for slot in own}
@@ -83,6 +77,41 @@ def start_on_cluster(
         yield [children[slot.name] for slot in slots], rendezvous
 
 
+def probe_hosts(
+    cluster: Cluster, lines: Output, stop: threading.Event, hosts: Sequence[HostEntry]
+) -> dict[HostEntry, HvdgluonError]:
+    """The errors of the hosts on which no agent answers."""
+    errors = {}
+    with _linked(start_agents(cluster, hosts), lines, threading.Event()) as links:
+        for link in links:
+            link.send("clock")
+        for link in links:
+            try:
+                _await_replies([link], stop)
+            except HvdgluonError as error:
+                errors[link.host] = error
+    return errors
+
+
+@contextmanager
+def _linked(
+    connections: Iterator[Connection], lines: Output, stop: threading.Event
+) -> Iterator[list[Link]]:
+    with ExitStack() as opened:
+        links = [opened.enter_context(closing(Link(each, lines, stop))) for each in connections]
+        for link in links:  # on the way out, all hosts start to end before we wait for any
+            opened.callback(link.end)
+        yield links
+
+
+def _settings_for_agents(spec: JobSpec, cluster: Cluster) -> tuple[Message, dict[str, str]]:
+    """The spec, and the variables to pass on. Nodes have their own, and an unencrypted link."""
+    spec = replace(spec, cluster=None, command=[os.fspath(word) for word in spec.command])
+    if cluster.nodes:
+        return asdict(replace(spec, command=["true"], env={}, worker_env={}, server_env={})), {}
+    return asdict(spec), {name: value for name, value in os.environ.items() if _is_forwarded(name)}
+
+
 class _RendezvousOnFirstHost(Rendezvous):
     def __init__(self, link: Link, patience_seconds: float) -> None:
         self.patience_seconds = patience_seconds
@@ -96,24 +125,37 @@ class _RendezvousOnFirstHost(Rendezvous):
         return next((slot for slot in finished if slot.name == self._link.deserter), None)
 
 
-def _locate(cluster: Cluster, links: list[Link], stop: threading.Event) -> dict[HostEntry, Host]:
-    for link in links:
-        link.send(
-            "locate",
-            folder=cluster.sync_folder or os.getcwd(),
-            name=link.host.name,
-            # Under ssh the name may be an alias, and the connection itself shows the address.
-            reached_at=resolve(link.host.name) if cluster.launcher == "mpi" else None,
-            interface=cluster.interface,
-            alone=len(links) == 1,  # such a job stays on loopback
-        )
-    hosts = {
-        link.host: replace(Host(**reply["host"] or {}), name=str(link.host))
-        for link, reply in zip(links, _await_replies(links, stop), strict=True)
+def _locate(
+    cluster: Cluster, interface: str | None, links: list[Link], stop: threading.Event
+) -> dict[HostEntry, Host]:
+    def ask(asked: list[Link], towards: str | None) -> dict[HostEntry, Host]:
+        for link in asked:
+            link.send(
+                "locate",
+                folder=cluster.sync_folder or os.getcwd(),
+                name=link.host.name,
+                # Under ssh the name may be an alias, and the connection itself shows the address.
+                reached_at=resolve(link.host.name) if cluster.launcher == "mpi" else None,
+                interface=interface,
+                alone=len(links) == 1,  # such a job stays on loopback
+                towards=towards,
+            )
+        return {
+            link.host: replace(Host(**reply["host"] or {}), name=str(link.host))
+            for link, reply in zip(asked, _await_replies(asked, stop), strict=True)
+        }
+
+    hosts = ask(links, None)
+    if cluster.launcher in ("ssh", "mpi"):
+        if len(hosts) > 1:
+            _check_addresses(list(hosts.values()))
+        return hosts
+    # The user has not chosen these hosts' names, and several of them may be on one machine.
+    if towards := next((h.address for h in hosts.values() if not is_loopback(h.address)), None):
+        hosts |= ask([link for link in links if is_loopback(hosts[link.host].address)], towards)
+    return {
+        entry: replace(host, label=host.name.replace(" ", "-")) for entry, host in hosts.items()
     }
-    if len(hosts) > 1:
-        _check_addresses(list(hosts.values()))
-    return hosts
 
 
 def _clock_offset(link: Link, stop: threading.Event) -> float:

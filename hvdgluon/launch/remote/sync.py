@@ -2,37 +2,34 @@
 
 import subprocess
 import threading
-from collections.abc import Iterable
 from contextlib import suppress
 
-from hvdgluon.errors import JobError
 from hvdgluon.launch.cluster import Cluster
-from hvdgluon.launch.failures import JobStoppedError, quote_lines
+from hvdgluon.launch.failures import HostUnreachableError, JobStoppedError, quote_lines
 from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.remote.transports import sync_command
 
 
-def copy_working_folder(
-    cluster: Cluster, hosts: Iterable[HostEntry], folder: str, stop: threading.Event
-) -> None:
-    """One host at a time, since they may share the folder."""
-    for host in hosts:
-        with subprocess.Popen(
-            sync_command(cluster, host, folder),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-        ) as rsync:
-            try:
-                complaints = _wait(rsync, stop)
-            finally:
-                rsync.terminate()
-        if rsync.returncode:
-            raise JobError(
-                f"Could not copy the working folder to {folder} on {host}. Check that ssh reaches "
-                "the host without a prompt, that it has rsync, and that you may write there."
-                + quote_lines("rsync printed", complaints.splitlines()[-10:])
-            )
+def copy_working_folder(cluster: Cluster, host: HostEntry, stop: threading.Event) -> None:
+    folder = cluster.sync_folder
+    assert folder is not None
+    with subprocess.Popen(
+        sync_command(cluster, host, folder),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+    ) as rsync:
+        try:
+            complaints = _wait(rsync, stop)
+        finally:
+            rsync.terminate()
+    if rsync.returncode:
+        raise HostUnreachableError(
+            host,
+            f"Could not copy the working folder to {folder} on {host}. Check that ssh reaches "
+            "the host without a prompt, that it has rsync, and that you may write there."
+            + quote_lines("rsync printed", complaints.splitlines()[-10:]),
+        )
 
 
 def _wait(rsync: "subprocess.Popen[bytes]", stop: threading.Event) -> str:

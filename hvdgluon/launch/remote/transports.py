@@ -1,4 +1,4 @@
-"""The commands that reach a host: ssh, mpirun and rsync."""
+"""The commands that reach a host: ssh, mpirun, srun and rsync."""
 
 import os
 import shlex
@@ -6,10 +6,16 @@ import shutil
 import sys
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch import slurm
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.hostfile import HostEntry
 
-_PACKAGES = {"ssh": "openssh-client", "mpirun": "openmpi-bin", "rsync": "rsync"}
+_PACKAGES = {
+    "ssh": "openssh-client",
+    "mpirun": "openmpi-bin",
+    "rsync": "rsync",
+    "srun": "slurm-client",
+}
 # Nobody could answer a prompt, and a host that falls silent must be noticed within 10 seconds.
 _SSH_DEFAULTS = (
     "-oBatchMode=yes",
@@ -30,9 +36,12 @@ _RUN_AGENT = (
 def agent_command(cluster: Cluster, host: HostEntry) -> tuple[list[str], dict[str, str]]:
     """The local command that runs an agent on `host`, and its environment."""
     agent = [_python(cluster), "-c", _RUN_AGENT]
+    # The agent would take the user's own login for the launcher's connection.
+    env = {name: value for name, value in os.environ.items() if name != "SSH_CONNECTION"}
     if _needs_no_login(cluster, host):
-        # The agent would take the user's own login for the launcher's connection.
-        return agent, {key: value for key, value in os.environ.items() if key != "SSH_CONNECTION"}
+        return agent, env
+    if cluster.launcher == "slurm":
+        return [_find("srun"), *slurm.srun_arguments(host), *agent], slurm.srun_environment(env)
     if cluster.launcher == "ssh":
         command = [_find("ssh"), *_ssh_options(cluster, host), host.name]
         return [*command, f"exec {shlex.join(agent)}"], dict(os.environ)
@@ -54,10 +63,12 @@ def sync_command(cluster: Cluster, host: HostEntry, folder: str) -> list[str]:
 
 def cure_for_no_agent(cluster: Cluster, host: HostEntry) -> str:
     login = shlex.join(["ssh", *_login_options(cluster, host), host.name, "true"])
+    way = f"`{login}` works without a prompt (--ssh-options passes a key or a config)"
+    if cluster.launcher == "slurm":
+        way = f"`srun --overlap -N 1 -n 1 -w {host.name} true` works"
     cure = (
-        f"Check that `{login}` works without a prompt (--ssh-options passes a key or a config), "
-        f"and that {_python(cluster)} there has this version of hvdgluon (--remote-python names "
-        "another interpreter)."
+        f"Check that {way}, and that {_python(cluster)} there has this version of hvdgluon "
+        "(--remote-python names another interpreter)."
     )
     if cluster.launcher == "mpi":
         cure += " The host also needs the same Open MPI."

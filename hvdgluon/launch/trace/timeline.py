@@ -34,7 +34,9 @@ class Timeline:
 
     def __init__(self, trace: Trace, spec: JobSpec) -> None:
         slots = [slot for slot in place(spec, cores=[]) if slot.role != "scheduler"]
-        may_restart = spec.restart_count < spec.max_restarts
+        may_restart = spec.restart_count < spec.max_restarts or (
+            spec.cluster and spec.cluster.is_elastic
+        )
         parts = trace.jobs_left * len(slots) * (2 if may_restart else 1)
         self.bytes_per_process = trace.file.room // parts
         prefix = f"{trace.name}: " if trace.name else ""
