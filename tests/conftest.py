@@ -10,6 +10,7 @@ import time
 import psutil
 import pytest
 from hypothesis import settings
+from slurm import slurm, slurm_on_one_host  # noqa: F401 - fixtures that several files share
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -24,6 +25,14 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.ge
 
 # Two tests run at once, and idle OpenMP threads would spin on the cores that the other needs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# The tests may themselves run under a scheduler, whose job they must neither join nor touch.
+_SCHEDULERS = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_")
+_LAUNCHERS = ("OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_", "HVDGLUON_JOINED")
+_RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+for _name in list(os.environ):
+    if _name.startswith(_SCHEDULERS + _LAUNCHERS) or _name in _RANKS:
+        del os.environ[_name]
 
 # Orphans are no longer our descendants, but they still carry this.
 _MARK, _THIS_RUN = "HVDGLUON_TEST_RUN", secrets.token_hex(8)
