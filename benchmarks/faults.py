@@ -1,9 +1,10 @@
-"""Kill a random process of a job at a random moment, again and again. Each run must still end
-with the uninterrupted run's weights, and leave nothing behind.
+"""Kill a random process of a job at a random moment, or take a host away, again and again. Each
+run must still end with the uninterrupted run's weights, and leave nothing behind.
 """
 
 import argparse
 import json
+import os
 import random
 import statistics
 import sys
@@ -15,9 +16,10 @@ from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from faults_job import CheckFailedError, WatchedJob
+from faults_hosts import KINDS, TOLERANCE, HostsRun, run_hosts
+from faults_job import WORKER, CheckFailedError, WatchedJob
+from ssh_lab import SSHD
 
-WORKER = Path(__file__).with_name("faults_worker.py")
 LONGEST_END_SECONDS = 10
 STEPS_A_KILL = 40
 # Saves are short, so kills that aimed at no moment would seldom land in one.
@@ -155,7 +157,8 @@ def run_setting(setting: Setting, count: int, seed: int) -> Run:
 
 def run_engine(engine: str, kills: int, seed: int) -> list[Run]:
     """A run costs two starts besides its kills, so it gets at least two."""
-    settings = [setting for setting in SETTINGS if setting.engine == engine][: max(1, kills // 2)]
+    settings = [setting for setting in SETTINGS if setting.engine == engine]
+    settings = settings[: max(1, kills // 2) if kills else 0]
     runs = []
     for index, setting in enumerate(settings):
         try:
@@ -200,25 +203,62 @@ def summarize(engine: str, runs: list[Run]) -> str:
     )
 
 
-def main() -> None:
+def summarize_hosts(run: HostsRun) -> str:
+    firsts = sum(loss.was_first_host for loss in run.losses)
+    times = {
+        f"from a {kind} to the next step": [x.seconds_to_step for x in run.losses if x.kind == kind]
+        for kind in KINDS
+    }
+    times["from listing a host to its first step"] = [x.seconds_to_return for x in run.losses]
+    return (
+        f"{run.engine}: {len(run.losses)} lost hosts, of which {firsts} were the first host\n"
+        f"  after {run.steps} steps the weights had moved by {run.moved:.2g}, "
+        f"and were {run.weight_error:.1e} from one process's"
+    ) + "".join(
+        f"\n  {what}: median {statistics.median(seconds):.1f} s, most {max(seconds):.1f} s"
+        for what, seconds in times.items()
+        if seconds
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50, help="for each engine (default: 50)")
+    parser.add_argument(
+        "--lost-hosts", type=int, help="for each engine (default: a quarter of the kills, as root)"
+    )
     parser.add_argument("--seed", type=int, default=0, help="picks victims and moments")
     parser.add_argument("--engine", choices=("horovod", "kvstore"), help="default: both")
-    parser.add_argument("--json", type=argparse.FileType("w"), help="write every kill here")
+    parser.add_argument("--json", type=argparse.FileType("w"), help="write every fault here")
     args = parser.parse_args()
-    if args.kills < 1:
-        parser.error(f"--kills must be 1 or more, not {args.kills}")
+    has_hosts = bool(SSHD) and os.getuid() == 0
+    if args.lost_hosts is None:
+        args.lost_hosts = args.kills // 4 if has_hosts else 0
+    if min(args.kills, args.lost_hosts) < 0 or args.kills + args.lost_hosts < 1:
+        parser.error("--kills must be 1 or more, or else 0 with --lost-hosts")
+    if args.lost_hosts and not has_hosts:
+        parser.error("--lost-hosts needs root and openssh-server")
+    return args
+
+
+def main() -> None:
+    args = parse_arguments()
     engines = [args.engine] if args.engine else ["horovod", "kvstore"]
     # Side by side: much of a restart is spent waiting.
     with ThreadPoolExecutor() as pool:
         results = list(pool.map(lambda name: run_engine(name, args.kills, args.seed), engines))
-    print("\n".join(map(summarize, engines, results)))
+    if args.kills:
+        print("\n".join(map(summarize, engines, results)), flush=True)
+    # One at a time, because their times are figures of the manual.
+    host_runs = [run_hosts(name, args.lost_hosts, args.seed) for name in engines if args.lost_hosts]
+    for host_run in host_runs:
+        print(summarize_hosts(host_run))
     runs = [run for result in results for run in result]
     if args.json:
         with args.json:
-            json.dump([asdict(run) for run in runs], args.json, indent=1)
-    if any(map(problems, runs)):
+            json.dump([asdict(run) for run in (*runs, *host_runs)], args.json, indent=1)
+    is_exact = all(run.weight_error < TOLERANCE < run.moved / 100 for run in host_runs)
+    if any(map(problems, runs)) or not is_exact:
         sys.exit("Failed: see the runs above.")
 
 

@@ -15,10 +15,12 @@ from typing import NamedTuple
 
 import psutil
 
+WORKER = Path(__file__).with_name("faults_worker.py")
+
 _SILENT_SECONDS = 120
 _MARK = "FAULTS_JOB"  # an orphan is no longer a descendant, but it still carries this
 _WORKER_EVENT = re.compile(r"\[worker 0\] @ (\w+) (\S+) ?(.*)")
-_LAUNCHER_EVENT = re.compile(r"\[launcher\] The job failed: (.*?)\.")
+_LAUNCHER_EVENT = re.compile(r"\[launcher\] The job failed: (.*?)\.(?: |$)")
 _LISTENING = "0A"
 
 
@@ -113,6 +115,9 @@ class WatchedJob:
 
     def failure(self, problem: str) -> CheckFailedError:
         return CheckFailedError("\n    ".join([problem, *self._last_lines.copy()]))
+
+    def stop(self) -> None:
+        self._launcher.terminate()
 
     def close(self) -> None:
         self._launcher.kill()  # its keepers then end the rest

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import hashlib
+import json
 import os
 import sys
 import time
@@ -38,24 +39,29 @@ def train(args: argparse.Namespace) -> None:
     )
     mx.random.seed(0)
     net = nn.HybridSequential()
-    net.add(nn.Dense(32, "relu", in_units=20), nn.Dropout(0.2), nn.Dense(4, in_units=32))
+    # A job that changes its size draws other masks, and Adam and ReLU would magnify its rounding.
+    activation, dropout, optimizer = ("tanh", 0, "nag") if args.any_size else ("relu", 0.2, "adam")
+    net.add(nn.Dense(32, activation, in_units=20), nn.Dropout(dropout), nn.Dense(4, in_units=32))
     net.initialize()
-    schedule = mx.lr_scheduler.FactorScheduler(step=10, factor=0.95, base_lr=0.01)
+    schedule = mx.lr_scheduler.FactorScheduler(
+        step=10, factor=0.999 if args.any_size else 0.95, base_lr=0.01
+    )
     trainer = hg.Trainer(
         net.collect_params(),
-        "adam",
+        optimizer,
         {"learning_rate": 0.01, "lr_scheduler": schedule},
         accumulate=ACCUMULATE,
         update_on_kvstore=args.on_servers,
     )
     loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
-    say("initial", digest(net))
+    say("initial", json.dumps(weights(net)) if args.any_size else digest(net))
+    say("size", job.size)
 
     steps = 0
     with contextlib.suppress(FileNotFoundError):
         steps = hg.load_checkpoint(args.folder, net, trainer, loader)
     say("resumed", steps)
-    while steps < args.steps:
+    while steps < args.steps and not trainer.should_stop:
         for x, y in loader:
             with autograd.record():
                 loss = loss_function(net(x), y)
@@ -65,17 +71,28 @@ def train(args: argparse.Namespace) -> None:
             say("step", steps)
             if steps == args.steps:
                 break
-            if steps % SAVE_EVERY == 0:
+            if steps % SAVE_EVERY == 0 or trainer.should_stop:
                 say("saving")
                 hg.save_checkpoint(
                     args.folder, net, trainer, loader, steps, background=args.background
                 )
                 say("saved")
+            if trainer.should_stop:
+                break
+            time.sleep(args.pause)
     trainer.flush()
+    if args.any_size:
+        say("final", json.dumps([steps, weights(net)]))
+        return
     if int(os.environ["HVDGLUON_RESTART_COUNT"]) < args.kills:
         say("idle")  # on a busy machine training can outrun the kill that is due
         time.sleep(3600)
     say("final", ",".join(job.allgather(digest(net))))
+
+
+def weights(net: gluon.Block) -> list[float]:
+    values = (parameter.data().asnumpy().ravel() for parameter in net.collect_params().values())
+    return np.concatenate(list(values)).tolist()
 
 
 def digest(net: gluon.Block) -> str:
@@ -86,8 +103,10 @@ def digest(net: gluon.Block) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--steps", type=int, required=True)
-    parser.add_argument("--kills", type=int, required=True)
+    parser.add_argument("--steps", type=int, default=sys.maxsize)
+    parser.add_argument("--kills", type=int, default=0)
+    parser.add_argument("--any-size", action="store_true")
+    parser.add_argument("--pause", type=float, default=0)
     parser.add_argument("--background", action="store_true")
     parser.add_argument("--on-servers", action="store_true")
     train(parser.parse_args())
