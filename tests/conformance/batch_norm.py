@@ -164,6 +164,21 @@ def batch_norm_keeps_the_variance_beside_a_large_mean(world):
 
 
 @CHECKS.add(when=several_ranks)
+def batch_norm_keeps_its_statistics_through_a_nan_batch(world):
+    net = hg.sync_batch_norm(world.initialize(Branches()))
+    trainer = world.trainer(net, SGD)
+    good, bad = batches([12] * 2, IMAGE)
+    trainer.step(world.backward(net, good))
+    before = weights(net)
+    bad[0][0] = np.nan
+    with pytest.warns(RuntimeWarning, match="non-finite"):
+        trainer.step(world.backward(net, bad))
+        world.barrier()
+    for old, new in zip(before, weights(net), strict=True):
+        np.testing.assert_array_equal(new, old)
+
+
+@CHECKS.add(when=several_ranks)
 def batch_norm_in_other_types(world):
     x = np.random.RandomState(0).randn(12, 3, 4)
     expected = (x - x.mean(axis=(0, 2), keepdims=True)) / x.std(axis=(0, 2), keepdims=True)

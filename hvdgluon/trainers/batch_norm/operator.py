@@ -175,6 +175,8 @@ class _BatchNorm(mx.operator.CustomOp):
 def _updated(running: Sequence[np.ndarray], total: np.ndarray) -> np.ndarray:
     """The running mean and variance after a backward sum."""
     *batch, momentum = total[:-1].reshape(5, -1)[2:] / total[-1]
+    if not np.isfinite(batch).all():  # it would spoil every rank's, leaving none to repair from
+        return np.array(running)
     return momentum * np.array(running) + (1 - momentum) * np.array(batch)
 
 
