@@ -135,6 +135,18 @@ def test_npz_keys(tmp_path, keys):
 
 
 @pytest.mark.parametrize(
+    "keys",
+    ["x y train", "x y train_label_counts", "x_train y_train test_ids", "x_train y_train test"],
+)
+def test_a_further_array_with_a_split_s_name_is_not_used(tmp_path, keys):
+    inputs, labels, further = keys.split()
+    x, y = arrays("train", 10).values()
+    np.savez(tmp_path / "data.npz", **{inputs: x, labels: y, further: y > 0})
+    assert sizes(tmp_path / "data.npz") == (8, 2)
+    assert f"Did not use '{further}'" in load_data(str(tmp_path / "data.npz")).summary()
+
+
+@pytest.mark.parametrize(
     ("layout", "expected"),
     [
         ("seg_train/seg_train/{} seg_test/seg_test/{} seg_pred/seg_pred", (10, 10)),
@@ -142,6 +154,7 @@ def test_npz_keys(tmp_path, keys):
         ("pets/{}", (8, 2)),
         ("{}/train {}/Test", (10, 10)),
         ("train/{} test/unknown", (8, 2)),
+        ("train/{} extra/{} Unlabeled_images", (8, 2)),
         ("train/{}/images val/images test/images", (8, 2)),
         ("train/{} trainval/{} trainval/bird val/cat/more", (10, 5)),
     ],

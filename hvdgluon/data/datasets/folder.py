@@ -15,6 +15,8 @@ from hvdgluon.errors import UsageError
 # Each image, with the names of the folders between it and the folder that is being read.
 Tree = dict[Path, tuple[str, ...]]
 
+# Words for further images beside a training split, as in SVHN and STL-10.
+_NO_CLASS = {"extra", "unlabeled", "unlabelled", "unsup", "pred", "predict", "prediction"}
 _LAYOUTS = "CLASS/image.png, or as train/CLASS/image.png and val/CLASS/image.png"
 
 
@@ -65,7 +67,7 @@ def _find_splits(root: Path, tree: Tree) -> tuple[Tree, Tree | None, Origin]:
     # A train/ without subfolders is a class, as in CIFAR-100.
     nested = [name for name in names if any(folders[name.name].values())]
     train = choose_split(root, nested, TRAIN)
-    others = [name.name for name in names if name.split is None]
+    others = [name.name for name in names if name.split is None and not _NO_CLASS & {*name.rest}]
     if train is None or (train.rest and others and all(map(_has_own_images, folders.values()))):
         _check_classes(root, folders)
         return tree, None, Origin()

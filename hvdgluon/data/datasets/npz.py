@@ -17,6 +17,7 @@ _TOKEN_WORDS = ("tokens", "tokenids", "inputids")
 # The earlier word wins. An array may also be called just "train".
 _INPUT_WORDS = ("x", "data", *_MEASUREMENT_WORDS, "inputs", "input", *_TOKEN_WORDS, "")
 _LABEL_WORDS = ("y", "labels", "label", "targets", "target")
+_WORDS_OF_A_PAIR = {*_INPUT_WORDS, *_LABEL_WORDS} - {""}
 _ABOUT_THE_DATA = {"names", "name", "paths", "files", "mean", "std", "shape", "size"}
 
 Keys = tuple[str, str]
@@ -72,7 +73,11 @@ def _find_pair(path: Path, names: list[SplitName], splits: tuple[str | None, ...
         inputs = _find(path, others, _INPUT_WORDS if len(others) > 1 else (*_INPUT_WORDS, "ids"))
         if inputs and labels:
             return inputs, labels
-        if split and (inputs or labels) and not lone:
+        # A mask called train, or test_ids, is not half of a split.
+        is_half = any(
+            name.name in (inputs, labels) and "".join(name.rest) in _WORDS_OF_A_PAIR for name in own
+        )
+        if split and is_half and not lone:
             word = {TRAIN: "train", VALIDATION: "val", TEST: "test"}[split]
             lone = f"{path} has {inputs or labels} but no {'y' if inputs else 'x'}_{word}. Add it."
     if lone:
