@@ -6,6 +6,7 @@ import subprocess
 import pytest
 
 from hvdgluon.errors import UsageError
+from hvdgluon.tools.measure.compare.bottleneck import _explain
 from hvdgluon.tools.measure.compare.settings import plan_runs
 
 MODEL = """
@@ -23,6 +24,13 @@ def test_each_synchronous_run_of_several_workers_gets_a_twin():
     assert twins == ["hvdgluon-horovod-syncbn w2", "hvdgluon-kvstore-syncbn w2"]
     with pytest.raises(UsageError, match="two or more --workers"):
         plan_runs([1], [1], sync_batch_norm=True)
+
+
+def test_the_verdict_does_not_take_the_exchanges_for_plain_compute():
+    twin = plan_runs([2], [1], sync_batch_norm=True)[-1]
+    evidence, cure = _explain("compute", twin, None)
+    assert "batch norm's exchanges" in evidence
+    assert "Another engine would gain little" not in cure
 
 
 @pytest.mark.system

@@ -85,6 +85,11 @@ def _explain(name: str, run: RunResult, results: Results) -> tuple[str, str]:
         servers = "The servers share the load unevenly. Use Horovod, which needs none."
     else:
         servers = f"Add servers, up to {run.workers}, or use Horovod, which needs none."
+    if name == "compute" and run.sync_batch_norm:
+        return (
+            "Forward and backward, with batch norm's exchanges, take {}",
+            "Add workers or faster devices, or raise the batch size to make fewer exchanges.",
+        )
     # Only hvdgluon.Trainer has that option.
     accumulate = ", or use accumulate=" if run.is_synchronous and not run.stock else ""
     return {
