@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import Block, HybridBlock, Parameter, SymbolBlock
+from mxnet.gluon import Block, HybridBlock, Parameter
 
 Node = dict[str, Any]
 """An operator in a graph's JSON: its "op", "name", "attrs" and "inputs"."""
@@ -26,6 +26,11 @@ def blocks_in(net: Block) -> list[Block]:
     """`net` and its descendants, each once, in the order of their registration."""
     inner = (block for child in net._children.values() for block in blocks_in(child))
     return list(dict.fromkeys([net, *inner]))
+
+
+def graphs_in(net: Block) -> list[HybridBlock]:
+    """The blocks of `net` that hold a graph."""
+    return [block for block in blocks_in(net) if vars(block).get("_cached_graph")]
 
 
 def own_parameters(block: Block) -> list[Parameter]:
@@ -55,7 +60,7 @@ def block_being_traced() -> HybridBlock | None:
     return frame.f_locals["self"] if frame else None
 
 
-def nodes_of(block: SymbolBlock) -> list[Node]:
+def nodes_of(block: HybridBlock) -> list[Node]:
     return json.loads(block._cached_graph[1].tojson())["nodes"]
 
 

@@ -128,6 +128,19 @@ def batch_norm_in_a_symbol_block(world):
 
 
 @PARITY.add
+def batch_norm_after_save_and_load(world):
+    """Unlike save_parameters, these two write and read the graphs."""
+    net = synced(world, world.initialize(sequence(Branches())))
+    net[0].hybridize()
+    net(nd.ones((1, *IMAGE)))
+    net.save(path := world.path(f"saved-{world.rank}"))
+    assert "Custom" not in Path(f"{path}-model.json").read_text()
+    net[0].hybridize()  # drops the compiled graph
+    net.load(path)
+    return fit(world, net)
+
+
+@PARITY.add
 def gluons_sync_batch_norm(world):
     kind = nn.BatchNorm if world.is_reference else SyncBatchNorm
     extra = {} if world.is_reference else {"num_devices": 8}

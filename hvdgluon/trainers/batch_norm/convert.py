@@ -18,10 +18,12 @@ from hvdgluon.tensors.blocks import Node
 from hvdgluon.tensors.parameters import context_count
 from hvdgluon.trainers.batch_norm.hooks import (
     GLUONS_OPERATOR,
+    OPERATORS,
     GraphForward,
     LayerForward,
     check_one_context,
     converted_node,
+    hook_save_and_load,
 )
 from hvdgluon.trainers.batch_norm.operator import register_layer
 from hvdgluon.trainers.statistics import is_statistic
@@ -30,7 +32,6 @@ Net = TypeVar("Net", bound=Block)
 
 _CALL = "sync_batch_norm of a net"
 _LAYERS = (nn.BatchNorm, nn.BatchNormReLU)
-_OPERATORS = ("BatchNorm", GLUONS_OPERATOR)
 _layer_numbers = itertools.count(1)
 
 
@@ -43,7 +44,8 @@ def sync_batch_norm(net: Net) -> Net:
     if not isinstance(net, Block):
         raise UsageError(f"sync_batch_norm takes the net itself, not a {type(net).__name__}.")
     everything = blocks.blocks_in(net)
-    _convert(current_group(), everything, _OPERATORS)
+    _convert(current_group(), everything, OPERATORS)
+    hook_save_and_load(net)
     done = {p for block in everything if _is_converted(block) for p in blocks.own_parameters(block)}
     if left := [p.name for p in net.collect_params().values() if is_statistic(p) and p not in done]:
         warnings.warn(
@@ -64,7 +66,7 @@ def convert_gluons_own(group: Group, parameters: Sequence[Parameter]) -> None:
 
 
 def convert_layers_of(
-    group: Group, parameters: Sequence[Parameter], operators: Sequence[str] = _OPERATORS
+    group: Group, parameters: Sequence[Parameter], operators: Sequence[str] = OPERATORS
 ) -> None:
     """For a caller that has a trainer's parameters, and not its net."""
     if any(map(is_statistic, parameters)):

@@ -1,20 +1,22 @@
 """What a converted block does differently. Only graphs that Gluon runs get our operator."""
 
 from collections.abc import Iterable
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import HybridBlock, Parameter
+from mxnet.gluon import Block, HybridBlock, Parameter
 
 from hvdgluon.comm.job import current_group, has_joined
 from hvdgluon.errors import UsageError
 from hvdgluon.tensors import blocks
 from hvdgluon.tensors.blocks import Hook, Node
 from hvdgluon.tensors.parameters import context_count
-from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true
+from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true, layer_of
 
 GLUONS_OPERATOR = "_contrib_SyncBatchNorm"
+OPERATORS = ("BatchNorm", GLUONS_OPERATOR)
 _COPY = "_in_default_layout"
 """Ends the names of the copies around our operator. Given an input or a gradient in oneDNN's
 blocked layout, MXNet makes such a copy itself, but frees it before a custom operator runs.
@@ -48,6 +50,7 @@ class GraphForward(Hook):
     def __init__(self, block: HybridBlock) -> None:
         super().__init__(block)
         _Export(block)
+        hook_save_and_load(block)
 
     def __call__(self, x: Any, *args: Any) -> Any:
         if mx.autograd.is_training():
@@ -64,6 +67,47 @@ class _Export(Hook):
     def __call__(self, *args: Any, **options: Any) -> Any:
         with blocks.rewritten_graph(self.owner, _plain_node):
             return self.call_original(*args, **options)
+
+
+class _Save(Hook):
+    """`Block.save` writes the graph of every block inside."""
+
+    method = "save"
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        with ExitStack() as stack:
+            for block in blocks.graphs_in(self.owner):
+                stack.enter_context(blocks.rewritten_graph(block, _plain_node))
+            return self.call_original(*args, **options)
+
+
+class _Load(Hook):
+    """`Block.load` brings plain graphs, which would normalise this rank's batch alone."""
+
+    method = "load"
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        result = self.call_original(*args, **options)
+        for block in blocks.graphs_in(self.owner):
+            _convert_known_layers(block)
+        return result
+
+
+def hook_save_and_load(block: Block) -> None:
+    for hook in (_Save, _Load):
+        if hook.method not in vars(block):
+            hook(block)
+
+
+def _convert_known_layers(block: HybridBlock) -> None:
+    parameters = dict(block.collect_params().items())
+    layers = [layer_of(parameters.get(node["name"])) for node in blocks.nodes_of(block)]
+
+    def convert(node: Node) -> list[Node]:
+        layer = node["op"] in OPERATORS and layers[node["inputs"][3][0]]
+        return converted_node(node, layer) if layer else [node]
+
+    blocks.rewrite_graph(block, convert)
 
 
 class Operators:
@@ -138,6 +182,7 @@ def _is_tracing() -> bool:
     """Whether the symbol is for a hybridized block. That block will then export a plain graph."""
     if (block := blocks.block_being_traced()) is not None and not _Export.of(block):
         _Export(block)
+        hook_save_and_load(block)
     return block is not None
 
 

@@ -35,6 +35,10 @@ def register_layer(layer: int, running_mean: Parameter, running_var: Parameter) 
     current_group().operator_sums.on_absence = _follow
 
 
+def layer_of(running_mean: Parameter | None) -> int | None:
+    return next((layer for layer, known in _means.items() if known is running_mean), None)
+
+
 def is_true(attribute: Any) -> bool:
     return str(attribute).lower() in ("true", "1")
 
