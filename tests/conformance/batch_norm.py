@@ -128,6 +128,19 @@ def batch_norm_in_a_symbol_block(world):
 
 
 @PARITY.add
+def batch_norm_after_save_and_load(world):
+    """Unlike save_parameters, these two write and read the graphs."""
+    net = synced(world, world.initialize(sequence(Branches())))
+    net[0].hybridize()
+    net(nd.ones((1, *IMAGE)))
+    net.save(path := world.path(f"saved-{world.rank}"))
+    assert "Custom" not in Path(f"{path}-model.json").read_text()
+    net[0].hybridize()  # drops the compiled graph
+    net.load(path)
+    return fit(world, net)
+
+
+@PARITY.add
 def gluons_sync_batch_norm(world):
     kind = nn.BatchNorm if world.is_reference else SyncBatchNorm
     extra = {} if world.is_reference else {"num_devices": 8}
@@ -161,6 +174,21 @@ def batch_norm_keeps_the_variance_beside_a_large_mean(world):
     nd.waitall()
     exact = x.astype(float).var(axis=(0, 2))
     np.testing.assert_allclose(layer.running_var.data().asnumpy(), exact, rtol=1e-3)
+
+
+@CHECKS.add(when=several_ranks)
+def batch_norm_keeps_its_statistics_through_a_nan_batch(world):
+    net = hg.sync_batch_norm(world.initialize(Branches()))
+    trainer = world.trainer(net, SGD)
+    good, bad = batches([12] * 2, IMAGE)
+    trainer.step(world.backward(net, good))
+    before = weights(net)
+    bad[0][0] = np.nan
+    with pytest.warns(RuntimeWarning, match="non-finite"):
+        trainer.step(world.backward(net, bad))
+        world.barrier()
+    for old, new in zip(before, weights(net), strict=True):
+        np.testing.assert_array_equal(new, old)
 
 
 @CHECKS.add(when=several_ranks)

@@ -35,6 +35,10 @@ def register_layer(layer: int, running_mean: Parameter, running_var: Parameter) 
     current_group().operator_sums.on_absence = _follow
 
 
+def layer_of(running_mean: Parameter | None) -> int | None:
+    return next((layer for layer, known in _means.items() if known is running_mean), None)
+
+
 def is_true(attribute: Any) -> bool:
     return str(attribute).lower() in ("true", "1")
 
@@ -175,6 +179,8 @@ class _BatchNorm(mx.operator.CustomOp):
 def _updated(running: Sequence[np.ndarray], total: np.ndarray) -> np.ndarray:
     """The running mean and variance after a backward sum."""
     *batch, momentum = total[:-1].reshape(5, -1)[2:] / total[-1]
+    if not np.isfinite(batch).all():  # it would spoil every rank's, leaving none to repair from
+        return np.array(running)
     return momentum * np.array(running) + (1 - momentum) * np.array(batch)
 
 
