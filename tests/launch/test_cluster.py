@@ -3,29 +3,32 @@
 import contextlib
 import json
 import os
-import pickle
-import shutil
 import socket
 import subprocess
 import sys
 import time
 
-import numpy as np
 import psutil
 import pytest
 import scripts
-from conformance.world import World
-from needs import missing, need_lab
-from paths import ROOT, TESTS
+from clusters import (
+    FIRST,
+    HUB,
+    PIPES,
+    RUN,
+    SECOND,
+    TRAIN,
+    assert_promise_on_two_hosts,
+    await_gone,
+    finish,
+    ssh_hosts,
+)
+from paths import TESTS
 from traces import read_trace
-
-from hvdgluon.launch.lab import Lab
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
 
-RUN = [sys.executable, "-m", "hvdgluon", "run"]
 LAUNCH = [sys.executable, str(TESTS.parent / "launch.py")]
-FIRST, SECOND, HUB = "198.18.0.1", "198.18.0.2", "198.18.0.254"
 LAUNCHERS = pytest.mark.parametrize("launcher", ["ssh", "mpi"])
 
 
@@ -46,9 +49,7 @@ class Site:
                 [*program, *reach, *arguments],
                 env=os.environ | root,
                 cwd=cwd or TESTS,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                text=True,
+                **PIPES,
             )
         )
 
@@ -59,63 +60,15 @@ class Site:
         return self.lab.namespaces[address].call(lambda: socket.create_server(("", port)))
 
 
-def finish(launcher):
-    try:
-        out, err = launcher.communicate(timeout=150)
-    finally:
-        launcher.kill()
-    return subprocess.CompletedProcess(launcher.args, launcher.returncode, out, err)
-
-
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
-    need_lab()
-    sshd = shutil.which("sshd", path="/usr/sbin:/usr/bin")
-    if not (sshd and all(map(shutil.which, ["ssh", "mpirun", "rsync"])) and os.getuid() == 0):
-        missing("These need root, openssh-server, openssh-client, openmpi-bin and rsync.")
-    folder = tmp_path_factory.mktemp("site")
-    for key in ("host_key", "key"):
-        subprocess.run(
-            ["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True
-        )
-    (folder / "known_hosts").write_text("* " + (folder / "host_key.pub").read_text())
-    (folder / "ssh_config").write_text(
-        f"IdentityFile {folder}/key\nIdentitiesOnly yes\nIdentityAgent none\n"
-        f"UserKnownHostsFile {folder}/known_hosts\nKexAlgorithms curve25519-sha256\n"
-    )
-    # Its own HOME keeps the user's login scripts out. The mark lets conftest.py find leaks.
-    (folder / "sshd_config").write_text(
-        f"Port 2222\nHostKey {folder}/host_key\nAuthorizedKeysFile {folder}/key.pub\n"
-        "StrictModes no\nUsePAM no\nPasswordAuthentication no\nPidFile none\nPermitUserRC no\n"
-        f"SetEnv HOME={folder} HVDGLUON_TEST_RUN={os.environ['HVDGLUON_TEST_RUN']} "
-        f"PYTHONPATH={ROOT}\n"  # the agents are this checkout's, whichever one is installed
-    )
-    os.makedirs("/run/sshd", exist_ok=True)  # sshd insists on this empty folder
-    with contextlib.closing(Lab(2, None)) as lab, contextlib.ExitStack() as servers:
-        for address in (FIRST, SECOND):
-            log = folder / f"sshd-{address}.log"
-            command = [sshd, "-D", "-f", folder / "sshd_config", "-E", log]
-            server = lab.namespaces[address].call(lambda c=command: subprocess.Popen(c))
-            servers.enter_context(server)
-            servers.callback(server.terminate)
-            while not (log.exists() and "listening" in log.read_text()):
-                assert server.poll() is None, log.read_text()
-                time.sleep(0.02)
-        yield Site(lab, folder)
+    with ssh_hosts(2, tmp_path_factory.mktemp("site")) as hosts:
+        yield Site(hosts.lab, hosts.folder)
 
 
 def by_rank(result):
     assert result.returncode == 0, result.stderr
     return [json.loads(line.partition("] ")[2]) for line in sorted(result.stdout.splitlines())]
-
-
-def await_gone(processes):
-    deadline = time.monotonic() + 30
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                assert time.monotonic() < deadline, f"{process.cmdline()} outlived the job"
-                time.sleep(0.05)
 
 
 def is_server(process):
@@ -142,17 +95,6 @@ def test_a_trace_has_every_span_of_every_host(site, tmp_path, launcher):
     assert counts == {f"worker {rank}": 20000 for rank in range(4)}
 
 
-TRAIN = """
-import os, pickle, sys
-from conformance.world import World
-world = World(4, sys.argv[1], {})
-job, weights = world.job, world.fit()
-place = (job.rank, job.local_rank, job.local_size, os.readlink("/proc/self/ns/net"))
-with open(world.path(f"rank-{job.rank}"), "wb") as file:
-    pickle.dump((place, weights), file)
-"""
-
-
 @pytest.mark.parametrize(
     ("backend", "launcher"), [("horovod", "ssh"), ("kvstore", "ssh"), ("horovod", "mpi")]
 )
@@ -160,18 +102,16 @@ def test_two_hosts_of_two_ranks_keep_the_promise(site, tmp_path, backend, launch
     flags = ["-n", "4", "--backend", backend, "--launcher", launcher]
     result = site.run(*flags, "python", "-c", TRAIN, tmp_path)
     assert result.returncode == 0, result.stderr
-    ranks = [pickle.loads((tmp_path / f"rank-{rank}").read_bytes()) for rank in range(4)]
-    second, first = (
-        os.readlink(f"/proc/self/fd/{site.lab.namespaces[address].descriptor}")
-        for address in (SECOND, FIRST)
-    )
-    expected = [(0, 0, 2, second), (1, 1, 2, second), (2, 0, 2, first), (3, 1, 2, first)]
-    assert [place for place, _ in ranks] == expected
-    reference = World(4, tmp_path)
-    for index, trained in enumerate(reference.fit()):
-        assert not np.allclose(trained, reference.initial[index])
-        np.testing.assert_allclose(ranks[0][1][index], trained, atol=1e-5)
-        assert all(np.array_equal(weights[index], ranks[0][1][index]) for _, weights in ranks)
+    assert_promise_on_two_hosts(tmp_path, site.lab.namespaces[SECOND], site.lab.namespaces[FIRST])
+
+
+def test_dmlc_interface_chooses_the_network(site):
+    for number, address in enumerate((FIRST, SECOND), start=1):
+        commands = ["link add ib1 type bridge", f"address add 198.18.1.{number}/24 dev ib1"]
+        site.lab.namespaces[address].configure("ip", commands)
+    flags = ["-n", "3", "--backend", "kvstore", "--env", "DMLC_INTERFACE=ib1"]
+    result = site.run(*flags, "sh", "-c", 'echo \\"$DMLC_NODE_HOST $DMLC_INTERFACE\\"')
+    assert by_rank(result) == ["198.18.1.2 ib1", "198.18.1.2 ib1", "198.18.1.1 ib1"]
 
 
 @LAUNCHERS

@@ -1,0 +1,177 @@
+"""Hosts that come and go. tests/examples/test_faults.py trains through such changes."""
+
+import math
+import subprocess
+import threading
+
+import pytest
+from clusters import FIRST, PIPES, RUN, SECOND, finish, read_until, ssh_hosts
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hvdgluon.cli.hosts import cluster_of, nodes_of
+from hvdgluon.errors import JobError, UsageError
+from hvdgluon.launch import JobSpec
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.discovery import discover_hosts
+from hvdgluon.launch.elastic import MOST_LOSSES, HostPool
+from hvdgluon.launch.hostfile import HostEntry, read_hosts
+from hvdgluon.launch.supervisor import Limits
+
+SAY_SIZE = "trap exit TERM; echo size $HOROVOD_SIZE;"
+
+
+def script_of(folder, body):
+    (new := folder / "new").write_text(f"#!/bin/sh\n{body}\n")
+    new.chmod(0o755)
+    return str(new.replace(folder / "find hosts.sh"))
+
+
+def pool_of(cluster, workers):
+    limits = Limits(math.inf, 0, threading.Event(), 0)
+    return HostPool(JobSpec(["true"], workers, cluster=cluster), cluster, limits, print), limits
+
+
+def shares(pool):
+    return {host.name: host.slots for host in pool.next_attempt().cluster.hosts}
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=5), st.data())
+def test_after_any_losses_the_job_fills_what_is_left(slots, data):
+    hosts = [HostEntry(f"h{number}", slots=count) for number, count in enumerate(slots)]
+    workers = data.draw(st.integers(1, sum(slots)))
+    least = data.draw(st.integers(1, workers))
+    pool, _ = pool_of(Cluster(hosts, min_workers=least), workers)
+    for lost in data.draw(st.permutations(hosts)):
+        used = shares(pool)
+        assert sum(used.values()) == min(workers, sum(host.slots for host in hosts))
+        assert all(used.get(host.name, 0) <= host.slots for host in hosts)
+        assert list(used) == [host.name for host in hosts[: len(used)]]
+        pool.note_loss(lost.name)
+        hosts = [host for host in hosts if host != lost]
+        if sum(host.slots for host in hosts) < least:
+            break
+    with pytest.raises(JobError, match="lower --min-workers"):
+        pool.next_attempt()
+
+
+def test_a_host_without_slots_keeps_its_first_share():
+    pool, _ = pool_of(Cluster(read_hosts("a,b"), min_workers=1), 5)
+    pool.note_loss("a")
+    assert shares(pool) == {"b": 2}
+
+
+def test_failures_leave_a_host_out_only_in_a_row_and_while_enough_are_left():
+    pool, _ = pool_of(Cluster(read_hosts("a:2,b:2"), min_workers=2), 4)
+    assert [pool.note_failure(name) for name in "abaabb"] == [False] * 3 + [True] + [False] * 2
+
+
+def test_a_listed_host_comes_back_until_it_has_been_lost_too_often(tmp_path, monkeypatch):
+    monkeypatch.setattr("hvdgluon.launch.elastic.REST_SECONDS", 0)
+    script = script_of(tmp_path, "echo a:2; echo b:2")
+    pool, limits = pool_of(Cluster([], discovery_script=script), 4)
+    listed = discover_hosts(script)
+    for loss in range(1, MOST_LOSSES + 1):
+        pool.note_loss("a")
+        assert shares(pool) == {"b": 2}
+        pool._take_listing(listed, lambda hosts: dict.fromkeys(hosts, JobError("down")))
+        assert not limits.resize.is_set()
+        pool._take_listing(listed, lambda hosts: {})
+        assert limits.resize.is_set() == (loss < MOST_LOSSES)
+    for hosts in (listed[1:], listed):
+        pool._take_listing(hosts, lambda hosts: {})
+    assert list(shares(pool)) == ["b", "a"]
+
+
+def test_a_discovery_script_may_print_untidily(tmp_path):
+    script = script_of(tmp_path, r"printf '\357\273\277a:4\r\n\n # none\n b \nA:2\nc[1-2]:3'")
+    found = [(host.name, host.slots) for host in discover_hosts(script)]
+    assert found == [("A", 2), ("b", 1), ("c1", 3), ("c2", 3)]
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("echo a:2; echo no such host", "Line 2 .* is not HOST:SLOTS"),
+        ("echo -oProxyCommand=x", "is not HOST:SLOTS"),
+        ("echo no token >&2; exit 3", "(?s)status 3.*no token"),
+    ],
+)
+def test_a_bad_discovery_script_is_named(tmp_path, body, message):
+    with pytest.raises(UsageError, match=message):
+        discover_hosts(script_of(tmp_path, body))
+
+
+def test_a_script_that_cannot_run_is_named(tmp_path):
+    (tmp_path / "plain").write_text("echo a")
+    for name, cure in (("plain", "chmod"), ("missing", "Check the path")):
+        with pytest.raises(UsageError, match=cure):
+            discover_hosts(str(tmp_path / name))
+
+
+@pytest.mark.parametrize(
+    ("hosts", "options", "message"),
+    [
+        (None, {"min_workers": 1}, "--min-workers is for other hosts"),
+        ("a:2", {"min_workers": 3}, "from 1 to -n"),
+        ("a:2", {"discovery_script": "x"}, "-H does not go with"),
+        ("a:2", {"nodes": (2, 0, "a:1")}, "-H does not go with --nodes"),
+        (None, {"nodes": (2, None, "a:1")}, "Give all of"),
+        (None, {"nodes": (2, 2, "a:1")}, "from 0 to 1"),
+        (None, {"nodes": (2, 0, "a")}, "and a port"),
+        (None, {"nodes": (3, 0, "a:1")}, "workers of all nodes"),
+    ],
+)
+def test_options_that_cannot_be_right_are_refused(hosts, options, message):
+    with pytest.raises(UsageError, match=message):
+        nodes = {"nodes": nodes_of(*options["nodes"])} if "nodes" in options else {}
+        JobSpec(["true"], 2, cluster=cluster_of(None, hosts, *[None] * 4, **options | nodes))
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    with ssh_hosts(2, tmp_path_factory.mktemp("site")) as site:
+        yield site
+
+
+def start(site, *arguments):
+    command = [*RUN, "-n", "4", "--ssh-options", site.options, *arguments]
+    return site.hub.call(lambda: subprocess.Popen(command, **PIPES))
+
+
+@pytest.mark.system
+def test_a_host_that_keeps_failing_or_is_down_is_left_out(site):
+    hosts = ["-H", f"{FIRST}:2,198.18.0.254:2,{SECOND}:2", "--min-workers", "2"]
+    script = f"[ $HOROVOD_HOSTNAME = {FIRST} ] && exit 3; [ $HOROVOD_SIZE = 2 ] || sleep 170"
+    result = finish(start(site, *hosts, "sh", "-c", script))
+    assert result.returncode == 0, result.stderr
+    for words in (
+        "Leaving out 198.18.0.254.",
+        f"Leaving out {FIRST}, where the job has failed twice",
+        f"Going on with 2 workers: 2 on {SECOND}.",
+        f"Rank 0 is now on {SECOND}",
+    ):
+        assert words in result.stderr
+
+
+@pytest.mark.system
+def test_a_script_that_fails_everywhere_ends_the_job(site):
+    hosts = ["-H", f"{FIRST}:2,{SECOND}:2", "--min-workers", "1", "--max-restarts", "1"]
+    result = finish(start(site, *hosts, "false"))
+    assert (result.returncode, result.stderr.count("Restart")) == (1, 1)
+
+
+@pytest.mark.system
+def test_a_job_outlasts_a_broken_script_and_waits_for_enough_hosts(site, tmp_path):
+    script = script_of(tmp_path, f"echo {FIRST}:2")
+    flags = ["--host-discovery-script", script, "--min-workers", "2", "--wait-for-hosts", "20"]
+    job = start(site, *flags, "sh", "-c", f"{SAY_SIZE} [ $HOROVOD_SIZE = 3 ] || sleep 170 & wait")
+    read_until(job.stdout, "size 2")
+    script_of(tmp_path, "exit 1")
+    read_until(job.stderr, "The hosts stay as they are")
+    script_of(tmp_path, f"echo {FIRST}:1")
+    read_until(job.stderr, "Waiting for more")
+    script_of(tmp_path, f"echo {SECOND}:2; echo {FIRST}:1")
+    result = finish(job)
+    assert (result.returncode, result.stdout.count("size 3")) == (0, 3), result.stderr
+    assert f"3 workers: 1 on {FIRST}, 2 on {SECOND}" in result.stderr
