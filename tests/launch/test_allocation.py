@@ -37,11 +37,12 @@ def test_workers_follow_slurms_tasks_only_if_they_are_as_many(
 
 @on_slurm
 @pytest.mark.parametrize(
-    ("backend", "layout"),
-    [("horovod", "slurm"), ("kvstore", "slurm"), ("horovod", "slurm_on_one_host")],
+    ("backend", "are_apart"), [("horovod", True), ("kvstore", True), ("horovod", False)]
 )
-def test_a_job_in_an_allocation_keeps_the_promise(request, tmp_path, backend, layout):
-    slurm = request.getfixturevalue(layout)
+def test_a_job_in_an_allocation_keeps_the_promise(
+    slurm, slurm_on_one_host, tmp_path, backend, are_apart
+):
+    slurm = slurm if are_apart else slurm_on_one_host
     slurm.output(*ALLOCATE, *RUN, "--backend", backend, "python", "-c", TRAIN, tmp_path)
     assert_promise_on_two_hosts(tmp_path, slurm.namespaces["n1"], slurm.namespaces["n2"])
 
