@@ -27,6 +27,7 @@ import mxnet as mx
 import numpy as np
 
 from hvdgluon.errors import JobError
+from hvdgluon.launch.slurm import stop_signals
 
 Load = Callable[[list[Any]], Any]
 
@@ -172,8 +173,8 @@ def _stop(pipes: list[Connection], processes: list[BaseProcess]) -> None:
 
 def _serve(load: Load, pipe: Connection, parent_pipes: list[Connection], parent: int) -> None:
     # A signal to the process group is for the rank, which may want more batches before it saves.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGINT, *stop_signals()):
+        signal.signal(number, signal.SIG_IGN)
     for inherited in parent_pipes:
         inherited.close()
     tasks: queue.SimpleQueue[tuple[int, Task] | None] = queue.SimpleQueue()
