@@ -213,7 +213,7 @@ def broadcast_(tensor: NDArray, root_rank: int, *args: Any, **options: Any) -> N
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
-    """The root's object. Without hvdgluon's launcher it must be a plain value."""
+    """The root's object. In a job without a secret it must be a plain value."""
     group = current_group()
     is_root = group.rank == root_rank
     if group.size == 1 and is_root:
@@ -226,7 +226,7 @@ def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> A
 
 
 def allgather_object(obj: Any, name: str | None = None) -> list[Any]:
-    """Every rank's object. Without hvdgluon's launcher they must be plain values."""
+    """Every rank's object. In a job without a secret they must be plain values."""
     group = current_group()
     if group.size == 1:
         return [obj]

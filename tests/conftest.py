@@ -28,7 +28,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 # The tests may themselves run under a scheduler, whose job they must neither join nor touch.
 _SCHEDULERS = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_")
-_LAUNCHERS = ("OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_", "HVDGLUON_JOINED")
+_LAUNCHERS = ("OMPI_", "PMI_", "PMIX_", "TORCHELASTIC_", "HVDGLUON_JOINED", "HVDGLUON_ALONE")
 _RANKS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 for _name in list(os.environ):
     if _name.startswith(_SCHEDULERS + _LAUNCHERS) or _name in _RANKS:

@@ -11,16 +11,21 @@ import mxnet as mx
 import numpy as np
 
 from hvdgluon.comm.backends.base import Backend
-from hvdgluon.comm.backends.horovod import HorovodBackend
+from hvdgluon.comm.backends.horovod import HorovodBackend, needs_rendezvous
 from hvdgluon.comm.backends.kvstore import KVStoreBackend
 from hvdgluon.comm.backends.local import LocalBackend
 from hvdgluon.comm.backends.stall_log import RendezvousStallLog, StallLog
 from hvdgluon.comm.devices import OwnDevices
 from hvdgluon.comm.group import Group
+from hvdgluon.comm.hosts import host_identity
 from hvdgluon.comm.watchdog import Watchdog
-from hvdgluon.errors import UsageError
+from hvdgluon.errors import JobError, UsageError
+from hvdgluon.launch import outer_job
 from hvdgluon.launch.exits import leave_at_exit
+from hvdgluon.launch.outer import joining
+from hvdgluon.launch.outer.venue import find_venue
 from hvdgluon.storage.codec import Labelled, read
+from hvdgluon.tensors.threads import limit_threads
 from kvstore.heap import keep_freed_memory
 
 SYNCHRONOUS_MODES = ("dist_sync", "dist", "dist_device_sync", "dist_sync_device")
@@ -163,23 +168,38 @@ def _default_timeout() -> float:
 
 
 def _join(mode: str, timeout: float) -> Group:
-    stall_log = RendezvousStallLog() if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ else StallLog()
-    rank = os.environ.get("HOROVOD_RANK") or os.environ.get("HVDGLUON_RANK") or "0"
     keep_freed_memory()
-    watchdog = Watchdog(timeout, stall_log, int(rank))
+    outer, engine = outer_job.outer_job(), outer_job.engine()
+    watchdog = Watchdog(timeout, StallLog(), outer.rank if outer else 0)
+    if outer and needs_rendezvous(outer):
+        _meet(outer, watchdog)
+    if engine == "horovod" and "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ:
+        watchdog.stall_log = RendezvousStallLog()
+    if rank := os.environ.get("HOROVOD_RANK") or os.environ.get("HVDGLUON_RANK"):
+        watchdog.rank = int(rank)
     with watchdog.during("init"):
-        backend = _start_backend(mode, timeout)
-    watchdog.rank, watchdog.stall_log = backend.rank, backend.stall_log or stall_log
+        backend = _start_backend(engine, mode, timeout)
+    if outer and backend.size != outer.size:
+        raise JobError(
+            f"{outer.launcher} has started {outer.size} processes, but Horovod's MPI knows of "
+            f"{backend.size}. Use the launcher of the MPI that Horovod is built with."
+        )
+    watchdog.rank, watchdog.stall_log = backend.rank, backend.stall_log or watchdog.stall_log
     group = Group(backend, watchdog)
     if backend.name != "local":
+        outer_job.mark_as_joined()
         leave_at_exit(group.leave)
     return group
 
 
-def _start_backend(mode: str, timeout: float) -> Backend:
-    if os.environ.get("DMLC_ROLE") == "worker":
+def _meet(outer: outer_job.OuterJob, watchdog: Watchdog) -> None:
+    with watchdog.during("init"):  # MPI would wait for ever
+        venue = find_venue(outer, watchdog.timeout)
+    if threads := joining.join(outer, venue, host_identity(outer.node), watchdog.timeout):
+        limit_threads(threads)
+
+
+def _start_backend(engine: str, mode: str, timeout: float) -> Backend:
+    if engine == "kvstore":
         return KVStoreBackend(mode)
-    mpi_size = os.environ.get("OMPI_COMM_WORLD_SIZE") or os.environ.get("PMI_SIZE") or "1"
-    if "HOROVOD_RANK" in os.environ or mpi_size != "1":
-        return HorovodBackend(timeout)
-    return LocalBackend()
+    return HorovodBackend(timeout) if engine == "horovod" else LocalBackend()

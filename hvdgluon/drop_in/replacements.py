@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 from contextlib import suppress
 from importlib import import_module
@@ -11,6 +10,7 @@ from typing import Any
 
 from hvdgluon.drop_in.runner import when_imported
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.outer_job import engine
 
 THREE_LINES = """\
     import hvdgluon as hg
@@ -123,7 +123,7 @@ class DropIn:
         setattr(owner, method, guarded)
 
     def _replace_horovod(self) -> None:
-        if "HOROVOD_RANK" in os.environ or os.environ.keys() & {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}:
+        if engine() == "horovod":
             with suppress(ImportError):  # the job says so when it starts, with the cure
                 import_module("horovod.mxnet.mpi_ops")  # the engine, which must stay the real one
         module = ModuleType("horovod.mxnet")

@@ -59,6 +59,11 @@ def note_exit_status() -> None:
     sys.exit = _noted_exit
 
 
+def exit_status() -> int:
+    """For an exit handler: the status with which the process is ending."""
+    return _NotedExit.final_status or _status_of_uncaught_error()
+
+
 def leave_at_exit(leave_together: Callable[[], None]) -> None:
     """Call it after the engine has started, so that it runs before the engine's handlers."""
     pid = os.getpid()
@@ -66,7 +71,7 @@ def leave_at_exit(leave_together: Callable[[], None]) -> None:
     def leave() -> None:
         if os.getpid() != pid:
             return
-        if status := _NotedExit.final_status or _status_of_uncaught_error():
+        if status := exit_status():
             exit_now(status)
         try:
             leave_together()

@@ -14,6 +14,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.backends.base import Backend, Channel, IdleChannel
 from hvdgluon.errors import JobError
+from hvdgluon.launch.outer_job import OuterJob
 from kvstore.native import as_ndarray
 
 
@@ -52,22 +53,35 @@ def _new_threads_never_preempt() -> Iterator[None]:
         yield
 
 
+def _load() -> ModuleType:
+    try:
+        # Not horovod.mxnet itself, which is ours under the drop-in runner.
+        return import_module("horovod.mxnet.mpi_ops")
+    except ImportError as error:
+        raise JobError(
+            f"Horovod is not built for this MXNet ({error}). Run `hvdgluon setup`."
+        ) from None
+
+
+def needs_rendezvous(job: OuterJob) -> bool:
+    """A Horovod that is built with MPI finds its ranks through MPI, where that can work."""
+    hvd = _load()
+    by_mpi = job.launcher in ("mpirun", "mpiexec") or not hvd.gloo_built()
+    if hvd.mpi_built() and by_mpi:
+        return False
+    if hvd.is_initialized():
+        raise JobError(
+            f"Horovod's own init() has made a job of one of each of {job.launcher}'s {job.size} "
+            "processes. Call hvdgluon.init() before it, or `import hvdgluon.horovod as hvd`."
+        )
+    return True
+
+
 class HorovodBackend(Backend):
     name = "horovod"
 
     def __init__(self, timeout: float) -> None:
-        try:
-            # Not horovod.mxnet itself, which is ours under the drop-in runner.
-            hvd = import_module("horovod.mxnet.mpi_ops")
-        except ImportError as error:
-            raise JobError(
-                f"Horovod is not built for this MXNet ({error}). Run `hvdgluon setup`."
-            ) from None
-        if "HOROVOD_RANK" not in os.environ and not hvd.mpi_built():
-            raise JobError(
-                "This process was started by MPI, but Horovod is built on Gloo, so each process "
-                "would train alone. Launch with `hvdgluon run` or `horovodrun`."
-            )
+        hvd = _load()
         # Gloo would give a rank that starts late 30 seconds. Stalls are the watchdog's to report.
         os.environ.setdefault("HOROVOD_GLOO_TIMEOUT_SECONDS", str(math.ceil(timeout) + 30))
         os.environ.setdefault("HOROVOD_STALL_CHECK_DISABLE", "1")
