@@ -64,9 +64,8 @@ def outer_job(env: Mapping[str, str] = os.environ) -> OuterJob | None:
     Raises `UsageError` if the variables are malformed or incomplete.
     """
     ours = {"kvstore": "DMLC_ROLE", "horovod": "HOROVOD_RANK", "local": "HVDGLUON_RANK"}
-    if env.get(ALONE_VARIABLE) == "1" or any(
-        v in env and _is_open(k, env) for k, v in ours.items()
-    ):
+    has_place = any(name in env and _is_open(kind, env) for kind, name in ours.items())
+    if has_place or env.get(ALONE_VARIABLE) == "1":
         return None
     # Launchers nest: mpirun starts its daemons with srun, and either may start torchrun.
     job = _open_mpi(env) or _pmi_or_slurm(env)

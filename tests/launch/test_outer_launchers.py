@@ -45,7 +45,7 @@ with open(world.path(f"rank-{job.rank}"), "wb") as file:
 """
 
 UNTIL_STOPPED = """
-import itertools, sys
+import itertools, sys, time
 import hvdgluon as hg
 from conformance.world import World, batches, mlp
 world = World(2, sys.argv[1], {})
@@ -57,6 +57,7 @@ for step, batch in enumerate(itertools.cycle(batches()), 1):
         open(world.path(f"training-{world.rank}"), "w").close()
     if trainer.should_stop:
         break
+    time.sleep(0.02)
 hg.save_checkpoint(world.path("saved"), net, trainer, extra={"step": step})
 """
 
@@ -140,7 +141,9 @@ def test_a_failed_task_ends_the_others(slurm, before, words):
 
 def check_stopping(slurm, running, folder, stop):
     slurm.wait_until(lambda: running.poll() is not None or len([*folder.glob("training-*")]) == 2)
-    ranks = [p for p in psutil.process_iter(["cmdline"]) if str(folder) in (p.info["cmdline"] or [])]
+    everyone = psutil.process_iter(["cmdline"])
+    ranks = [process for process in everyone if str(folder) in (process.info["cmdline"] or [])]
+    assert len(ranks) >= 2, slurm.finish(running).stderr
     stop()
     result = slurm.finish(running)
     slurm.wait_until_idle()
@@ -164,7 +167,7 @@ def is_alive(process):
 
 def test_a_cancelled_job_saves_and_leaves_nothing(slurm, tmp_path):
     (tmp_path / "train.py").write_text(UNTIL_STOPPED)
-    script = f"srun python -c \"$(cat {tmp_path}/train.py)\" {tmp_path}"
+    script = f'srun python -c "$(cat {tmp_path}/train.py)" {tmp_path}'
     running = slurm.start("sbatch", "--wait", "-N2", "-o", tmp_path / "out", "--wrap", script)
     check_stopping(slurm, running, tmp_path, slurm.cancel_all)
 

@@ -15,7 +15,6 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from hvdgluon.errors import JobError
-from hvdgluon.launch.exits import lost_peer_error
 from hvdgluon.launch.outer.venue import Venue
 from hvdgluon.launch.outer_job import ALONE_HINT, OuterJob
 
@@ -66,7 +65,7 @@ def meet(
     else:
         reply = _attend(venue, own, _Patience(job, timeout))
     if "error" in reply and "error" not in own:
-        raise lost_peer_error(reply["error"])
+        raise JobError(reply["error"])
     return reply
 
 
