@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, cast
 
@@ -13,6 +14,7 @@ from hvdgluon.cli import hosts as on
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, run_job, slurm
 from hvdgluon.launch.cluster import DEFAULT_WAIT_SECONDS, Cluster
+from hvdgluon.launch.outer_job import ALONE_HINT, outer_job
 from hvdgluon.launch.plan import describe_placement
 from hvdgluon.launch.python_command import under_module
 from hvdgluon.launch.spec import Backend
@@ -236,12 +238,25 @@ def _parse_variables(option: str, settings: list[str] | None, separator: str) ->
     return variables
 
 
+def _refuse_to_be_one_of_several() -> None:
+    outer = None
+    with suppress(UsageError):  # stray variables, which the workers will not read
+        outer = outer_job()
+    if outer:
+        raise UsageError(
+            f"{outer.launcher} has started {outer.size} launchers, and each would run a job of its "
+            f"own. Start hvdgluon once, or give each --nodes, --node-rank and --master. {ALONE_HINT}"
+        )
+
+
 def _run_until_interrupted(
     spec: JobSpec, timeout: float | None, dry_run: bool, trace: Path | None = None
 ) -> None:
     if dry_run:
         print(describe_placement(spec))
         return
+    if not (spec.cluster and spec.cluster.nodes):
+        _refuse_to_be_one_of_several()
     stop = threading.Event()
     for number in slurm.stop_signals():
         signal.signal(number, lambda *_: stop.set())
