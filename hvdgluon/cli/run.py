@@ -245,7 +245,7 @@ def _refuse_to_be_one_of_several() -> None:
     if outer:
         raise UsageError(
             f"{outer.launcher} has started {outer.size} launchers, and each would run a job of its "
-            f"own. Start hvdgluon once, or give each --nodes, --node-rank and --master. {ALONE_HINT}"
+            f"own. Start hvdgluon once, or give each --nodes and --node-rank. {ALONE_HINT}"
         )
 
 
