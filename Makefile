@@ -1,5 +1,7 @@
 # A version or a path, for a new .venv: make setup PYTHON=3.12
 PYTHON ?= >=3.10,<3.13
+# MXNet's CUDA build and NVIDIA's libraries: make setup CUDA=1
+SETUP_FLAGS := $(if $(filter 1,$(CUDA)),--cuda)
 
 UV := python3 hvdgluon/tools/install/bootstrap_uv.py
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
@@ -8,7 +10,7 @@ IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"
 WITHOUT_DESKTOP_OPENCV := --override <(echo "opencv-python; sys_platform == 'never'")
 SHELL := bash
 
-.PHONY: setup compare test test-system lint notebooks constraints
+.PHONY: always setup compare test test-system lint notebooks constraints
 
 setup: .venv/.ready
 
@@ -48,6 +50,7 @@ constraints:
 		--config-settings-package hvdgluon:editable_mode=compat --editable '.[dev]' opencv-python-headless
 	@touch $@
 
-.venv/.ready: .venv/.packages hvdgluon/tools/install/numpy_aliases.py
-	.venv/bin/hvdgluon setup
+# With CUDA=1 it runs on a ready .venv too, where it finds out itself what is left to do.
+.venv/.ready: .venv/.packages hvdgluon/tools/install/numpy_aliases.py $(if $(SETUP_FLAGS),always)
+	.venv/bin/hvdgluon setup $(SETUP_FLAGS)
 	@touch $@

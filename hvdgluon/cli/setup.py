@@ -11,12 +11,16 @@ def setup(
     force: Annotated[
         bool, typer.Option("--force", help="Build again, even if Horovod works or is cached.")
     ] = False,
+    cuda: Annotated[
+        bool, typer.Option("--cuda", help="Install MXNet's CUDA build and NVIDIA's libraries.")
+    ] = False,
 ) -> None:
     """Build Horovod against the installed MXNet, and prove it with a real allreduce."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
     from hvdgluon.tools.install.environment import set_up
+    from hvdgluon.tools.install.mxnet_wheel import gpu_note
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
     columns = (BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
@@ -41,5 +45,7 @@ def setup(
                 console.print(line)
 
     with progress:
-        outcome = set_up(report, force=force)
+        outcome = set_up(report, force=force, cuda=cuda)
     console.print(outcome, style="green")
+    if note := gpu_note():
+        console.print(note, style="yellow")

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -16,14 +15,17 @@ from hvdgluon.errors import HvdgluonError
 from hvdgluon.launch import JobSpec, lab, run_job
 from hvdgluon.launch.spec import Backend
 from hvdgluon.tensors.kernel_build import load_kernel
+from hvdgluon.tools.doctor.finding import Finding
+from hvdgluon.tools.doctor.gpus import examine_gpus
+from hvdgluon.tools.install.commands import without_role
+from hvdgluon.tools.install.mxnet_wheel import import_cure
 
 _PATIENCE_SECONDS = 120
 _ENOUGH_SHARED_MEMORY = 256 << 20  # a container's default is 64 MiB
 
 _LIBRARY_CURES = {
     "NumPy": "Install a NumPy below 2: pip install 'numpy<2'",
-    "MXNet": "Run `hvdgluon setup`. MXNet 1.9.1 needs NumPy below 2, libgomp and libquadmath "
-    "(apt install libgomp1 libquadmath0).",
+    "MXNet": "",  # It depends on the failure.
     "Horovod": "Run `hvdgluon setup`, which builds Horovod against this MXNet.",
     "OpenCV": "GluonCV and 16-bit colour images need it. `hvdgluon setup` swaps in the build that "
     "needs no libGL.",
@@ -37,20 +39,16 @@ _ENGINE_CURES: dict[Backend, str] = {
 }
 
 
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    works: bool
-    detail: str
-    cure: str = ""
-    essential: bool = False
-
-
 def examine() -> Iterator[Finding]:
     """Findings, as they come."""
     yield Finding("Python", True, f"{platform.python_version()} on {platform.platform()}")
     libraries = {finding.name: finding for finding in _libraries()}
     yield from libraries.values()
+    has_cuda = "CUDA" in libraries["MXNet"].detail.split()
+    gpus = list(examine_gpus(mxnet_has_cuda=has_cuda)) if libraries["MXNet"].works else []
+    yield from gpus
+    # A GPU's failure must not pass for the engine's.
+    device = "gpu" if gpus and all(gpu.works for gpu in gpus) else "cpu"
     yield _attempt("fused update", load_kernel, "compiled and loaded", "Training is slower.")
     yield _shared_memory()
     yield _program("ssh", "-V", "--launcher ssh", "openssh-client")
@@ -63,15 +61,15 @@ def examine() -> Iterator[Finding]:
         if broken := [name for name in needs if not libraries[name].works]:
             yield Finding(f"{engine} job", False, "not tried", f"Mend {broken[0]} first.", True)
         else:
-            yield _job(engine)
+            yield _job(engine, device)
 
 
 def _libraries() -> Iterator[Finding]:
-    # With a role set, importing MXNet would start a kvstore server and never return.
-    env = {name: value for name, value in os.environ.items() if name != "DMLC_ROLE"}
     command = _command("libraries.py")
     try:
-        done = subprocess.run(command, env=env, capture_output=True, timeout=_PATIENCE_SECONDS)
+        done = subprocess.run(
+            command, env=without_role(), capture_output=True, timeout=_PATIENCE_SECONDS
+        )
         output, ending = done.stdout, f"the importing process died with status {done.returncode}"
     except subprocess.TimeoutExpired as late:
         output, ending = late.stdout or b"", f"no answer in {_PATIENCE_SECONDS} seconds"
@@ -79,6 +77,7 @@ def _libraries() -> Iterator[Finding]:
     answers = {name: (works, detail) for name, works, detail in rows}
     for name, cure in _LIBRARY_CURES.items():
         works, detail = answers.get(name, (False, ending))
+        cure = cure or import_cure(detail)
         yield Finding(name, works, detail, cure, essential=name not in _OPTIONAL_LIBRARIES)
 
 
@@ -122,8 +121,8 @@ def _program(name: str, version_flag: str, needed_by: str, package: str) -> Find
     return Finding(name, done.returncode == 0, first_line, cure)
 
 
-def _job(engine: Backend) -> Finding:
-    spec = JobSpec(_command("trial.py"), workers=2, backend=engine)
+def _job(engine: Backend, device: str) -> Finding:
+    spec = JobSpec([*_command("trial.py"), device], workers=2, backend=engine)
     run = partial(run_job, spec, output=lambda line: None, timeout=_PATIENCE_SECONDS)
-    success = "two ranks took the right step"
+    success = f"two ranks took the right step on the {device.upper()}"
     return _attempt(f"{engine} job", run, success, _ENGINE_CURES[engine], essential=True)

@@ -1,12 +1,14 @@
 """The program that each rank of the doctor's jobs runs: one step whose result is known."""
 
+import sys
+
 
 def main() -> None:
     import mxnet as mx
 
     import hvdgluon as hg
 
-    job = hg.init()
+    job = hg.init(ctx=mx.cpu() if sys.argv[1] == "cpu" else None)
     weight = mx.gluon.Parameter("weight", shape=(4,), init="zeros")
     weight.initialize(ctx=job.ctx)
     # Without shared memory, so that the gradients really cross the engine.

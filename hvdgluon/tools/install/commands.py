@@ -14,6 +14,10 @@ from hvdgluon.errors import HvdgluonError
 
 TAIL_LINES = 25
 TAIL_WIDTH = 300  # A compiler's command line runs to thousands of characters.
+INDEX_CURE = "Check the network and pip's index (`pip config list`, or PIP_INDEX_URL)."
+
+# Called with the current stage and, where it is known, the percentage done.
+Report = Callable[[str, int | None], None]
 
 
 class SetupError(HvdgluonError, RuntimeError):
@@ -25,18 +29,22 @@ def run_logged(
     *,
     log: Path,
     failure: str,
-    env: Mapping[str, str] | None = None,
+    env: Mapping[str, str | None] | None = None,
     cwd: Path | None = None,
     on_line: Callable[[str], None] | None = None,
 ) -> None:
-    """Appends the command's output to `log`. If it fails, raises `failure` with the last lines."""
+    """Appends the command's output to `log`. If it fails, raises `failure` with the last lines.
+
+    `env` is added to this process's variables, and None removes one.
+    """
+    variables = {**os.environ, **(env or {})}
     arguments = [str(part) for part in command]
     tail: deque[str] = deque(maxlen=TAIL_LINES)
     with log.open("a", buffering=1, encoding="utf-8") as record:
         record.write(f"$ {shlex.join(arguments)}\n")
         with subprocess.Popen(
             arguments,
-            env={**os.environ, **(env or {})},
+            env={name: value for name, value in variables.items() if value is not None},
             cwd=cwd,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -84,12 +92,24 @@ def index_settings(environment: Mapping[str, str]) -> dict[str, str]:
     return {}
 
 
+def cxx_compiler() -> str:
+    return (shlex.split(os.environ.get("CXX", "")) or ["g++"])[0]
+
+
+def without_role() -> dict[str, str]:
+    """With a role set, importing MXNet would start a kvstore server and never return."""
+    return {name: value for name, value in os.environ.items() if name != "DMLC_ROLE"}
+
+
 def import_failure(module: str) -> str | None:
     """Why a fresh interpreter cannot import `module`, or None if it can."""
-    # With a role set, importing MXNet would start a kvstore server and never return.
-    env = {name: value for name, value in os.environ.items() if name != "DMLC_ROLE"}
+    return python_failure(f"import {module}")
+
+
+def python_failure(code: str) -> str | None:
+    """Why a fresh interpreter fails on `code`, or None if it does not."""
     result = subprocess.run(
-        [sys.executable, "-c", f"import {module}"], env=env, capture_output=True, text=True
+        [sys.executable, "-c", code], env=without_role(), capture_output=True, text=True
     )
     if result.returncode == 0:
         return None

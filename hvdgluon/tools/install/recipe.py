@@ -4,12 +4,12 @@ import hashlib
 import platform
 import sysconfig
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 
 from hvdgluon.tools.install.commands import SetupError
 
 VERSION = "0.28.1"
+LOCAL_VERSION = "hvdgluon.2"  # The first of our builds that takes arrays on a GPU.
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # CMake 4 refuses Gloo's `cmake_minimum_required`. Horovod's setup.py uses `tests_require` and
@@ -22,7 +22,8 @@ BUILD_SETTINGS = {
     "HOROVOD_WITHOUT_MPI": "1",
     "HOROVOD_WITHOUT_TENSORFLOW": "1",
     "HOROVOD_WITHOUT_PYTORCH": "1",
-    "HOROVOD_LOCAL_VERSION": "hvdgluon",
+    "HOROVOD_WITHOUT_NVTX": "1",
+    "HOROVOD_LOCAL_VERSION": LOCAL_VERSION,
 }
 
 # Gloo's headers use `uint8_t` without this header, which libstdc++ no longer includes in passing.
@@ -82,7 +83,41 @@ def _after(path: str, line: str, added: str) -> Patch:
     return Patch(path, line, f"{line} {added}")
 
 
+def _without_cuda_guard(path: str, guarded: str) -> Patch:
+    return Patch(f"horovod/mxnet/{path}", f"#if HAVE_CUDA\n{guarded}", f"#if 1\n{guarded}")
+
+
+_WITHOUT_TOOLKIT = (
+    # Stock Horovod starts any nvcc that it finds, and demands one beside a CUDA MXNet. Only NCCL
+    # needs it.
+    Patch(
+        "CMakeLists.txt",
+        "include(CheckLanguage)",
+        "if(HOROVOD_GPU_OPERATIONS)\ninclude(CheckLanguage)",
+    ),
+    _after("CMakeLists.txt", "    enable_language(CUDA)\nendif()\n", "endif()\n"),
+    Patch(
+        "horovod/mxnet/CMakeLists.txt",
+        "elseif (Mxnet_USE_CUDA AND NOT HAVE_CUDA)\n    add_cuda()\n",
+        "",
+    ),
+    Patch("cmake/Modules/FindMxnet.cmake", "if (Mxnet_USE_CUDA)", "if (HAVE_CUDA)"),
+    # Horovod sums a GPU's array by having MXNet copy it to the host and back. That code calls
+    # nothing of CUDA, but is compiled only with it. Without it, Gloo would read a device address.
+    _without_cuda_guard("tensor_util.h", "  static void AsyncCopyCPUToCuda"),
+    _without_cuda_guard("tensor_util.cc", "void TensorUtil::AsyncCopyCPUToCuda"),
+    _without_cuda_guard("mpi_ops.cc", "    // We expect splits"),
+    _without_cuda_guard("mpi_ops.cc", "#if MXNET_ASYNC_GPU_ENGINE_SUPPORTED\nvoid DoHorovod"),
+    *(
+        Patch(
+            "horovod/mxnet/mpi_ops.cc", f"HAVE_CUDA && !HOROVOD_GPU_{name}", f"!HOROVOD_GPU_{name}"
+        )
+        for name in ("ALLREDUCE", "ALLGATHER", "BROADCAST", "ALLTOALL", "REDUCESCATTER")
+    ),
+)
+
 PATCHES = (
+    *_WITHOUT_TOOLKIT,
     # Process sets ignore HOROVOD_GLOO_IFACE and listen on the address of the host's own name.
     # That exposes a local job, and breaks a multi-host one where the name resolves to loopback.
     Patch(
@@ -120,24 +155,15 @@ PATCHES = (
 )
 
 
-def installed_mxnet() -> str:
-    """The MXNet distribution and its version, such as `mxnet-1.9.1` or `mxnet-cu112-1.9.1`."""
-    found = {
-        f"{package.name}-{package.version}"
-        for package in metadata.distributions()
-        if (package.name or "").replace("_", "-").split("-")[0] == "mxnet"
-    }
-    if not found:
-        raise SetupError("MXNet is not installed here. Run: pip install mxnet==1.9.1")
-    return "+".join(sorted(found))
+def wheel_key(mxnet: str, *, nccl: bool = False) -> str:
+    """A folder name that differs wherever one wheel could not stand in for another.
 
-
-def wheel_key(mxnet: str) -> str:
-    """A folder name that differs wherever one wheel could not stand in for another."""
+    `mxnet` is the distribution and its version, such as `mxnet-cu117-1.9.1`.
+    """
     cpu_info = Path("/proc/cpuinfo")
     cpu_words = set(cpu_info.read_text().split()) if cpu_info.exists() else set()
     # Hosts that share a home folder may differ in CPU and C library.
     machine = ([name for name in CPU_FEATURES if name in cpu_words], platform.libc_ver())
     recipe = (SOURCE_SHA256, BUILD_TOOLS, BUILD_SETTINGS, COMPILER_FLAGS, PATCHES)
     digest = hashlib.sha256(repr((recipe, machine)).encode()).hexdigest()[:12]
-    return f"{sysconfig.get_config_var('SOABI')}-{mxnet}-{digest}"
+    return f"{sysconfig.get_config_var('SOABI')}-{mxnet}{'-nccl' if nccl else ''}-{digest}"

@@ -2,30 +2,31 @@
 
 import os
 import re
-import shlex
 import shutil
 import sys
 import tarfile
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 from hvdgluon.cores import usable_cores
 from hvdgluon.storage.atomic import replacing
 from hvdgluon.tools.install import recipe
-from hvdgluon.tools.install.commands import SetupError, run_logged, run_pip
-
-# Called with the current stage and, where it is known, the percentage done.
-Report = Callable[[str, int | None], None]
+from hvdgluon.tools.install.commands import (
+    INDEX_CURE,
+    Report,
+    SetupError,
+    cxx_compiler,
+    run_logged,
+    run_pip,
+)
+from hvdgluon.tools.install.nccl import Toolkit
 
 MAX_COMPILERS = 8  # Each takes up to a gigabyte.
 MAKE_PERCENTAGE = re.compile(r"\[ *(\d+)%\]")
-INDEX_CURE = "Check the network and pip's index (`pip config list`, or PIP_INDEX_URL)."
 
 
 def check_build_tools() -> None:
-    compiler = (shlex.split(os.environ.get("CXX", "")) or ["g++"])[0]
-    missing = [program for program in (compiler, "make") if not shutil.which(program)]
+    missing = [program for program in (cxx_compiler(), "make") if not shutil.which(program)]
     if missing:
         raise SetupError(
             f"Building Horovod needs {' and '.join(missing)}, which is not on PATH. "
@@ -38,8 +39,8 @@ def cached_wheel(folder: Path) -> Path | None:
     return next(folder.glob("horovod-*.whl"), None)
 
 
-def build_wheel(folder: Path, log: Path, report: Report) -> Path:
-    """Leaves the wheel in `folder`, whole or not at all."""
+def build_wheel(folder: Path, log: Path, report: Report, toolkit: Toolkit | None = None) -> Path:
+    """Leaves the wheel in `folder`, whole or not at all. With a toolkit, it has NCCL."""
     with tempfile.TemporaryDirectory(prefix="hvdgluon-build-") as scratch:
         work = Path(scratch)
         report("Fetching CMake and setuptools", None)
@@ -48,6 +49,10 @@ def build_wheel(folder: Path, log: Path, report: Report) -> Path:
         source = _fetch_source(work, env, log)
         for patch in recipe.PATCHES:
             patch.apply(source)
+        if toolkit:
+            env |= toolkit.build_settings(work)
+            # Horovod asks the nvcc on PATH which GPUs to compile for.
+            env["PATH"] = os.pathsep.join([str(toolkit.nvcc.parent), env["PATH"]])
         built = _compile(source, env, log, report)
         with replacing(folder / built.name) as temporary:
             shutil.copyfile(built, temporary)
@@ -105,8 +110,12 @@ def _compile(source: Path, env: dict[str, str], log: Path, report: Report) -> Pa
         failure="Horovod did not compile. Search the log for its first `error`.",
         cwd=source,
         env={
+            # What the user has exported for another build must not change this one.
+            **{name: None for name in os.environ if name.startswith(("HOROVOD_", "CCL_"))},
             **env,
             **recipe.BUILD_SETTINGS,
+            # CMake would take `c++`, which need not be the compiler that was checked.
+            "CXX": os.environ.get("CXX") or cxx_compiler(),
             "CXXFLAGS": f"{recipe.COMPILER_FLAGS} {os.environ.get('CXXFLAGS', '')}",
             # Replaces what an outer `make setup` passes down, which would mean one compiler.
             "MAKEFLAGS": f"-j{compilers}",
