@@ -1,7 +1,7 @@
 # A version or a path, for a new .venv: make setup PYTHON=3.12
 PYTHON ?= >=3.10,<3.13
 # MXNet's CUDA build and NVIDIA's libraries: make setup CUDA=1
-SETUP_FLAGS := $(if $(filter 1,$(CUDA)),--cuda)
+SETUP_FLAGS := $(if $(filter 1 yes true,$(CUDA)),--cuda)
 
 UV := python3 hvdgluon/tools/install/bootstrap_uv.py
 IN_VENV := PATH="$(CURDIR)/.venv/bin:$$PATH"

@@ -39,7 +39,7 @@ def cuda_major(distribution: str) -> int | None:
 
 
 def mxnet_wheels() -> list[MXNetWheel]:
-    """The distributions that claim the MXNet which an import would find, the one in place first."""
+    """The distributions that claim the MXNet which an import would find, the likeliest first."""
     spec = util.find_spec("mxnet")
     if spec and spec.origin:
         folders = [Path(spec.origin).parent.parent]
@@ -47,7 +47,7 @@ def mxnet_wheels() -> list[MXNetWheel]:
         folders = [Path(str(found.locate_file(""))) for found in _distributions()]
     claims = {records for folder in folders for records in folder.glob("mxnet*.dist-info")}
     wheels = filter(None, map(_read_wheel, sorted(claims)))
-    return sorted(wheels, key=lambda wheel: not wheel.in_place)
+    return sorted(wheels, key=lambda wheel: (not wheel.in_place, not wheel.cuda_major))
 
 
 def replaced_cuda_wheel() -> MXNetWheel | None:

@@ -21,14 +21,18 @@ def break_import(folder, module):
     return os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
 
 
-def test_both_engines_run_and_missing_extras_are_only_notes(tmp_path):
-    done, found = doctor(PYTHONPATH=break_import(tmp_path, "gluoncv"), PATH=str(tmp_path))
+def test_both_engines_run_and_missing_extras_are_only_notes(tmp_path, stub_driver):
+    gpus = {"LD_LIBRARY_PATH": str(stub_driver.parent), "STUB_GPUS": "80 90"}
+    done, found = doctor(PYTHONPATH=break_import(tmp_path, "gluoncv"), PATH=str(tmp_path), **gpus)
     assert done.returncode == 0, done.stdout + done.stderr
     assert found["horovod job"][0] == found["kvstore job"][0] == found["OpenCV"][0] == "ok"
     assert "DIST_KVSTORE" in found["MXNet"][1]
     assert "Gloo" in found["Horovod"][1]
     assert found["GluonCV"][0] == found["ssh"][0] == "note"
     assert "openssh-client" in found["ssh"][1]
+    assert found["GPU 0"][0] == found["GPU 1"][0] == "note"
+    assert "hvdgluon setup --cuda" in found["GPU 0"][1]
+    assert "MXNet has no code for it" in found["GPU 1"][1]
 
 
 def test_a_broken_mxnet_fails_with_its_cause_and_cure(tmp_path, monkeypatch):

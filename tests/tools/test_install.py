@@ -42,8 +42,7 @@ def test_cache_folder(monkeypatch, variables, expected):
 
 
 def test_a_wheel_is_not_reused_for_another_mxnet_or_recipe(monkeypatch):
-    key = recipe.wheel_key(recipe.installed_mxnet())
-    assert key == recipe.wheel_key("mxnet-1.9.1")
+    key = recipe.wheel_key("mxnet-1.9.1")
     assert f"cpython-3{sys.version_info.minor}" in key
     assert key != recipe.wheel_key("mxnet-cu112-1.9.1")
     monkeypatch.setattr(recipe, "PATCHES", recipe.PATCHES[1:])

@@ -16,7 +16,7 @@ from hvdgluon.launch import JobSpec, lab, run_job
 from hvdgluon.launch.spec import Backend
 from hvdgluon.tensors.kernel_build import load_kernel
 from hvdgluon.tools.doctor.finding import Finding
-from hvdgluon.tools.doctor.gpus import examine_gpus
+from hvdgluon.tools.doctor.gpus import examine_cuda_wheel, examine_gpus
 from hvdgluon.tools.install.commands import without_role
 from hvdgluon.tools.install.mxnet_wheel import import_cure
 
@@ -44,6 +44,7 @@ def examine() -> Iterator[Finding]:
     yield Finding("Python", True, f"{platform.python_version()} on {platform.platform()}")
     libraries = {finding.name: finding for finding in _libraries()}
     yield from libraries.values()
+    yield from examine_cuda_wheel()
     has_cuda = "CUDA" in libraries["MXNet"].detail.split()
     gpus = list(examine_gpus(mxnet_has_cuda=has_cuda)) if libraries["MXNet"].works else []
     yield from gpus

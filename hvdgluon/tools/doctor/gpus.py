@@ -14,11 +14,14 @@ _PATIENCE_SECONDS = 120
 _DRIVER_CURE = "See what `nvidia-smi` says. CUDA 11 needs driver 450.80 or later."
 
 
-def examine_gpus(*, mxnet_has_cuda: bool) -> Iterator[Finding]:
-    """One finding a GPU, or one on why there are none. A host without a driver has none."""
+def examine_cuda_wheel() -> Iterator[Finding]:
     if replaced := replaced_cuda_wheel():
         cure = "Run `hvdgluon setup` to restore it."
         yield Finding("CUDA MXNet", False, describe_replacement(replaced), cure, essential=True)
+
+
+def examine_gpus(*, mxnet_has_cuda: bool) -> Iterator[Finding]:
+    """One finding a GPU, or one on why there are none. A host without a driver has none."""
     if not driver.is_installed():
         return
     try:
@@ -37,7 +40,7 @@ def examine_gpus(*, mxnet_has_cuda: bool) -> Iterator[Finding]:
             detail = f"{gpu}: MXNet has no code for it"
             yield Finding(name, False, detail, driver.NO_CODE_CURE, essential=mxnet_has_cuda)
         elif not mxnet_has_cuda:
-            cure = f"Run `hvdgluon setup{'' if replaced else ' --cuda'}`."
+            cure = f"Run `hvdgluon setup{'' if replaced_cuda_wheel() else ' --cuda'}`."
             yield Finding(name, False, f"{gpu}: unused without MXNet's CUDA build", cure)
         else:
             yield _try_gpu(name, index, gpu)

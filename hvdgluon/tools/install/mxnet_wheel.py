@@ -27,7 +27,7 @@ NVIDIA_LIBRARIES = {
     "nvidia-nccl-cu11": "2.21.5",
     "nvidia-nvtx-cu11": "11.8.86",
 }
-# cuDNN opens NVRTC by a name that the wheel lacks.
+# cuDNN looks for NVRTC under this name too, which the wheel lacks.
 _SECOND_NAMES = {"libnvrtc.so.11.2": "libnvrtc.so"}
 
 
@@ -92,8 +92,8 @@ def import_cure(failure: str) -> str:
     if re.search(r"lib(cu|nccl|nv)\w*\.so", failure):
         return "`hvdgluon setup --cuda` installs NVIDIA's libraries where MXNet finds them."
     return (
-        "MXNet needs NumPy below 2, libgomp and libquadmath (on Debian or Ubuntu: "
-        "`sudo apt install libgomp1 libquadmath0`). Then run `hvdgluon setup`."
+        "MXNet needs NumPy below 2, with the aliases that `hvdgluon setup` restores, and libgomp "
+        "and libquadmath (on Debian or Ubuntu: `sudo apt install libgomp1 libquadmath0`)."
     )
 
 

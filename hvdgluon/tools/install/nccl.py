@@ -82,7 +82,8 @@ def _find_nvcc(major: int) -> Path:
         candidates = [Path(home).expanduser().absolute() / "bin/nvcc"]
     else:
         homes = [*filter(None, [os.environ.get("CUDA_HOME")]), *_USUAL_CUDA_HOMES.glob("cuda*")]
-        places = [shutil.which("nvcc"), *(shutil.which(f"{home}/bin/nvcc") for home in homes)]
+        folders = [*os.get_exec_path(), *(f"{home}/bin" for home in homes)]
+        places = [shutil.which("nvcc", path=folder) for folder in folders]
         candidates = [Path(place).absolute() for place in places if place]
     seen = []
     for nvcc in dict.fromkeys(candidates):
@@ -107,8 +108,8 @@ def _try_compiling(nvcc: Path) -> None:
         lines = output.strip().splitlines() or ["nothing"]
         reason = next((line for line in lines if "error" in line), lines[-1]).strip()
         raise _Missing(
-            f"a C++ compiler that {nvcc} accepts. CUDA 11 takes g++ up to 11, as in CXX=g++-11. "
-            f"With {compiler} it said: {reason}"
+            f"an nvcc that compiles. With {compiler}, {nvcc} said: {reason}\n"
+            "  If it rejects the compiler, choose an older one, as in CXX=g++-11"
         )
 
 
@@ -129,10 +130,17 @@ def _find_nccl(major: int) -> tuple[Path, Path]:
     raise _Missing("nccl.h and libnccl.so.2: add --cuda, or set HOROVOD_NCCL_HOME to their prefix")
 
 
-def _run(*command: str | Path) -> tuple[bool, str]:
+def _run(nvcc: Path, *arguments: str | Path) -> tuple[bool, str]:
+    # As in the build, its own folder comes first: Debian's nvcc takes ptxas from PATH.
+    env = {**os.environ, "PATH": os.pathsep.join([str(nvcc.parent), *os.get_exec_path()])}
     try:
         done = subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=120
+            [nvcc, *arguments],
+            env=env,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=120,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         return False, str(error)
