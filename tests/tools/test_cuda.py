@@ -143,6 +143,14 @@ def test_libraries_of_another_cuda_are_not_overwritten(site, host):
         mxnet_wheel.plan_mxnet(cuda=True)
 
 
+def test_an_mxnet_that_hides_the_installed_one_is_named(site, tmp_path, monkeypatch):
+    site.add("mxnet")
+    monkeypatch.setattr(mxnet_wheel, "run_pip", lambda *arguments, **options: None)
+    plan = mxnet_wheel.MXNetPlan("mxnet-cu117", "1.9.1", install=True)
+    with pytest.raises(SetupError, match="finds another copy first"):
+        mxnet_wheel.install_mxnet(plan, tmp_path / "log", ignore_progress)
+
+
 def test_pip_swaps_the_wheels_and_mxnet_finds_the_libraries_unaided(tmp_path, stub_driver):
     """With the real pip and loader, in an environment of its own."""
     wheels, scratch = tmp_path / "wheels", Site(tmp_path / "scratch")

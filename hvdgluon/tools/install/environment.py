@@ -37,7 +37,7 @@ def set_up(report: Report, *, force: bool = False, cuda: bool = False) -> str:
     key = recipe.wheel_key(f"{mxnet.name}-{mxnet.version}", nccl=nccl.is_wanted())
     folder = cache_dir() / "horovod" / key
     installed = None if force else _installed_horovod()
-    # What a certain build lacks is named before the downloads.
+    # If a build is sure to come, what it lacks is named before the downloads.
     if force or not (cached_wheel(folder) or _may_be_kept(installed)):
         check_build_tools()
         nccl.find_toolkit(mxnet.name, nccl_is_coming=cuda)

@@ -76,8 +76,19 @@ def install_mxnet(plan: MXNetPlan, log: Path, report: Report) -> None:
         removal = [["uninstall", "--yes", *plan.uninstall], install] if plan.uninstall else []
         for arguments in (install, *removal):
             run_pip(arguments, log=log, failure=f"Could not install {plan.name}. {INDEX_CURE}")
+        if plan.name not in [wheel.name for wheel in mxnet_wheels() if wheel.in_place]:
+            raise SetupError(
+                f"{plan.name} is installed, but `import mxnet` finds another copy first. "
+                "Take that one out of PYTHONPATH, or uninstall it."
+            )
     if plan.name == CUDA_WHEEL and not _missing_libraries():
-        _link_libraries(mxnet_wheels()[0])
+        try:
+            _link_libraries(mxnet_wheels()[0])
+        except OSError as error:
+            raise SetupError(
+                f"Cannot link NVIDIA's libraries into MXNet's folder: {error}. "
+                "Install hvdgluon in a virtual environment of your own."
+            ) from error
 
 
 def import_cure(failure: str) -> str:
