@@ -19,6 +19,7 @@ from hvdgluon.comm.devices import OwnDevices
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.hosts import host_identity
 from hvdgluon.comm.watchdog import Watchdog
+from hvdgluon.cuda import warn_if_cuda_mxnet_was_replaced
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import outer_job
 from hvdgluon.launch.exits import leave_at_exit
@@ -123,6 +124,7 @@ def init(
     if ctx is not None and not isinstance(ctx, mx.Context):
         raise UsageError(f"ctx must be one device, such as mx.gpu(0), not {ctx!r}.")
     if _job is None or _group is None:
+        warn_if_cuda_mxnet_was_replaced()
         _asynchronous = kvstore == "dist_async"
         _group = _join(kvstore, timeout or _default_timeout())
         _job = Job(_group, ctx)
