@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import shutil
 from typing import Annotated, cast
 
 import typer
@@ -138,7 +139,10 @@ def _usual_launcher(hosts: str | None, in_lab: bool) -> str:
     if hosts is not None:
         return "ssh"
     is_in_a_rank = bool(os.environ.keys() & {"HVDGLUON_RANK", "HVDGLUON_JOINED"})
-    return "slurm" if slurm.is_in_allocation() and not (in_lab or is_in_a_rank) else "local"
+    if in_lab or is_in_a_rank or not slurm.is_in_allocation():
+        return "local"
+    # A container inherits Slurm's variables, but no srun.
+    return "slurm" if shutil.which("srun") or len(slurm.allocated_hosts()) > 1 else "local"
 
 
 def _hosts_of(hosts: str | None, launcher: str) -> list[HostEntry]:

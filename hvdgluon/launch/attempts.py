@@ -14,10 +14,12 @@ from hvdgluon.launch.cluster import Cluster, Nodes
 from hvdgluon.launch.elastic import HostPool
 from hvdgluon.launch.failures import (
     HOST_LOST,
+    GraceOverError,
     HostUnreachableError,
     JobStoppedError,
     ProcessFailedError,
 )
+from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.local import start_on_this_machine
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import LOOPBACK, host_of_each_slot
@@ -72,7 +74,8 @@ def _be_node_zero(
 
     def serve() -> None:
         with suppress(HvdgluonError):  # the coordinator raises the same
-            serve_as_node(spec, cluster, own, lines, limits.stop)
+            # The port is open already. If it has closed again, the job is over.
+            serve_as_node(spec, replace(cluster, wait_seconds=0), own, lines, limits.stop)
 
     thread = threading.Thread(target=serve, daemon=True)
     opened.callback(lambda: thread.join() if thread.ident else None)
@@ -104,11 +107,15 @@ class _Attempts:
     def _may_go_on(self, ending: Exception) -> bool:
         pool, say = self.pool, self._lines.announce
         if isinstance(ending, JobStoppedError):  # for other hosts, since nobody has asked to stop
+            if isinstance(ending, GraceOverError):
+                say(f"The hosts have changed. {ending}")
             return True
         if isinstance(ending, HostUnreachableError):
             if pool:
-                say(str(ending))
-                pool.note_loss(str(ending.host))
+                others = [host for host in pool.in_use if str(host) != str(ending.host)]
+                for host, error in ({ending.host: ending} | self._probe(others)).items():
+                    say(str(error))
+                    pool.note_loss(str(host))
             return pool is not None
         assert isinstance(ending, ProcessFailedError)
         has_restart = self._restarts < self._spec.max_restarts
@@ -123,6 +130,14 @@ class _Attempts:
         if has_restart:
             say(f"Restart {self._restarts} of {self._spec.max_restarts}.")
         return has_restart
+
+    def _probe(self, hosts: list[HostEntry]) -> dict[HostEntry, HvdgluonError]:
+        """Hosts often go down together, and an attempt would wait for only one of them."""
+        if (cluster := self._spec.cluster) is None or cluster.nodes:
+            return {}
+        errors = probe_hosts(cluster, self._lines, self._limits.stop, hosts)
+        self._limits.pause()  # which raises if a stop has cut the probe short
+        return errors
 
     def _run_once(self, spec: JobSpec) -> None:
         lines, stop, cluster = self._lines, self._limits.stop, spec.cluster

@@ -3,20 +3,22 @@
 import os
 import signal
 import subprocess
+import threading
+import time
 from contextlib import suppress
 from dataclasses import replace
 
 from hvdgluon.errors import UsageError
-from hvdgluon.launch.failures import quote_lines
+from hvdgluon.launch.failures import JobStoppedError, quote_lines
 from hvdgluon.launch.hostfile import HostEntry, parse_list
 
 _PATIENCE_SECONDS = 30
 
 
-def discover_hosts(script: str) -> list[HostEntry]:
+def discover_hosts(script: str, stop: threading.Event | None = None) -> list[HostEntry]:
     """Of several lines for one host the last counts. A host without a number has one slot."""
     hosts: dict[str, HostEntry] = {}
-    for number, line in enumerate(_run(script).splitlines(), start=1):
+    for number, line in enumerate(_run(script, stop).splitlines(), start=1):
         if text := line.partition("#")[0].strip():
             try:
                 hosts |= {h.name.lower(): replace(h, slots=h.slots or 1) for h in parse_list(text)}
@@ -28,7 +30,7 @@ def discover_hosts(script: str) -> list[HostEntry]:
     return list(hosts.values())
 
 
-def _run(script: str) -> str:
+def _run(script: str, stop: threading.Event | None) -> str:
     try:
         process = subprocess.Popen(
             [os.path.abspath(script)],
@@ -48,12 +50,7 @@ def _run(script: str) -> str:
         ) from None
     with process:
         try:
-            output, complaints = process.communicate(timeout=_PATIENCE_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise UsageError(
-                f"The discovery script {script} took over {_PATIENCE_SECONDS} seconds. "
-                "It should print the hosts and exit."
-            ) from None
+            output, complaints = _await_output(script, process, stop)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
@@ -63,3 +60,18 @@ def _run(script: str) -> str:
             + quote_lines("It printed", complaints.splitlines()[-10:])
         )
     return output
+
+
+def _await_output(
+    script: str, process: "subprocess.Popen[str]", stop: threading.Event | None
+) -> tuple[str, str]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        if stop and stop.is_set():
+            raise JobStoppedError("Stopped by SIGTERM while waiting for hosts.")
+        with suppress(subprocess.TimeoutExpired):
+            return process.communicate(timeout=0.2)
+    raise UsageError(
+        f"The discovery script {script} took over {_PATIENCE_SECONDS} seconds. "
+        "It should print the hosts and exit."
+    )

@@ -36,10 +36,12 @@ class HostPool:
         self._least = cluster.min_workers or 1
         self._lock = threading.Lock()
         script = cluster.discovery_script
-        listed = discover_hosts(script) if script else _with_slots(cluster, spec.workers)
+        listed = (
+            discover_hosts(script, limits.stop) if script else _with_slots(cluster, spec.workers)
+        )
         self._usable = {str(host): host for host in listed}
         """The longest-serving first, so that rank 0 stays where it is."""
-        self._in_use: list[HostEntry] = []
+        self.in_use: list[HostEntry] = []
         self._resting_until: dict[str, float] = {}
         self._losses: Counter[str] = Counter()
         self._last_failure = ("", -math.inf)
@@ -49,9 +51,9 @@ class HostPool:
         began, has_announced = time.monotonic(), False
         while True:
             with self._lock:
-                before, hosts = self._in_use, self._placement()
+                before, hosts = self.in_use, self._placement()
                 if (workers := _slots(hosts)) >= self._least:
-                    self._in_use = hosts
+                    self.in_use = hosts
                     self._limits.resize.clear()
                     break
             short = f"The hosts have room for {workers} workers, and the job needs {self._least}."
@@ -93,7 +95,7 @@ class HostPool:
 
     @contextmanager
     def polling(self, probe: Probe, ended: threading.Event) -> Iterator[None]:
-        """Runs the discovery script, if any, in a thread. `ended` is set to cut a probe short."""
+        """Runs the discovery script, if any, in a thread. `ended` cuts it or a probe short."""
         thread = threading.Thread(target=self._poll, args=(probe, ended), daemon=True)
         thread.start()
         try:
@@ -106,7 +108,7 @@ class HostPool:
         said: set[str] = set()
         while (script := self._cluster.discovery_script) and not ended.wait(POLL_SECONDS):
             try:
-                listed = discover_hosts(script)
+                listed = discover_hosts(script, ended)
                 complaints = {str(error) for error in self._take_listing(listed, probe)}
             except HvdgluonError as error:
                 complaints = {f"{error}\nThe hosts stay as they are."}
@@ -132,7 +134,7 @@ class HostPool:
                     self._leave_out(str(host), REST_SECONDS)
                 else:
                     self._usable[str(host)] = host
-            if self._placement() != self._in_use:
+            if self._placement() != self.in_use:
                 self._limits.resize.set()
         return list(errors.values())
 

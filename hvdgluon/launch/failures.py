@@ -108,6 +108,10 @@ class JobStoppedError(JobError):
     """The job was asked to stop, and has ended."""
 
 
+class GraceOverError(JobStoppedError):
+    """Some workers had not left when their time to save was over."""
+
+
 def timed_out(seconds: float, running: Sequence[Slot], last_lines: Sequence[str]) -> JobError:
     """`last_lines` are those of the first slot in `running`."""
     names = ", ".join(slot.name for slot in running)

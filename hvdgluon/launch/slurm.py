@@ -41,9 +41,15 @@ def allocated_hosts() -> list[HostEntry]:
         raise UsageError(f"Cannot read SLURM_JOB_NODELIST={nodes}: {error}. Give -H.") from None
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_TASKS_PER_NODE", ""))
     tasks = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
-    if "SLURM_NTASKS" not in os.environ or len(tasks) != len(names):
+    has_asked = os.environ.keys() & {"SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"}
+    if not has_asked or len(tasks) != len(names):
         return [HostEntry(name) for name in names]
     return [HostEntry(name, slots=count) for name, count in zip(names, tasks, strict=True)]
+
+
+def task_sizes() -> dict[str, str]:
+    """Hidden from srun, but scripts size their loaders by SLURM_CPUS_PER_TASK."""
+    return {n: value for n, value in os.environ.items() if re.fullmatch(r"SLURM_\w+_PER_TASK", n)}
 
 
 def srun_arguments(host: HostEntry) -> list[str]:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from hvdgluon.launch.child import Supervised, end_children, poll_children
 from hvdgluon.launch.failures import (
     Exit,
+    GraceOverError,
     JobStoppedError,
     JobTimeoutError,
     ProcessFailedError,
@@ -92,7 +93,7 @@ class _RunningJob:
             # Servers do not count: if the command never joined, they would wait for ever.
             if not self._workers:
                 return
-            if limits.resize.is_set():
+            if limits.resize.is_set() and not self._exits:  # a job that is finishing may do so
                 self._stop_gracefully(limits.grace_seconds)
             if deserter := self._find_deserter():
                 raise ProcessFailedError(deserter)
@@ -115,7 +116,7 @@ class _RunningJob:
                 raise JobStoppedError("Stopped by SIGTERM: every worker has left.")
             if time.monotonic() > deadline:
                 names = ", ".join(worker.slot.name for worker in self._workers)
-                raise JobStoppedError(
+                raise GraceOverError(
                     f"Stopped by SIGTERM. Still running after {grace_seconds:g} seconds, and "
                     f"ended by force: {names}. If saving takes longer, raise --grace."
                 )

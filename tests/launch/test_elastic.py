@@ -1,8 +1,10 @@
 """Hosts that come and go. tests/examples/test_faults.py trains through such changes."""
 
 import math
+import os
 import subprocess
 import threading
+import time
 
 import pytest
 from clusters import FIRST, PIPES, RUN, SECOND, finish, read_until, ssh_hosts
@@ -11,11 +13,13 @@ from hypothesis import strategies as st
 
 from hvdgluon.cli.hosts import cluster_of, nodes_of
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.launch import JobSpec
+from hvdgluon.launch import JobSpec, JobStoppedError, run_job
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.discovery import discover_hosts
 from hvdgluon.launch.elastic import MOST_LOSSES, HostPool
 from hvdgluon.launch.hostfile import HostEntry, read_hosts
+from hvdgluon.launch.output import Output
+from hvdgluon.launch.remote.start import probe_hosts
 from hvdgluon.launch.supervisor import Limits
 
 SAY_SIZE = "trap exit TERM; echo size $HOROVOD_SIZE;"
@@ -102,6 +106,61 @@ def test_a_bad_discovery_script_is_named(tmp_path, body, message):
         discover_hosts(script_of(tmp_path, body))
 
 
+@pytest.mark.parametrize("is_first_run", [True, False])
+def test_a_script_that_hangs_ends_with_the_job(tmp_path, monkeypatch, is_first_run):
+    monkeypatch.setattr("hvdgluon.launch.elastic.POLL_SECONDS", 0)
+    monkeypatch.setattr("hvdgluon.launch.discovery._PATIENCE_SECONDS", math.inf)
+    stop, pid = threading.Event(), tmp_path / "pid"
+    hang = f"echo $$ > {pid}.new; mv {pid}.new {pid}; exec sleep 170"
+    if is_first_run:
+        stop.set()
+        with pytest.raises(JobStoppedError):
+            discover_hosts(script_of(tmp_path, hang), stop)
+        return
+    pool, _ = pool_of(Cluster([], discovery_script=script_of(tmp_path, "echo a")), 1)
+    script_of(tmp_path, hang)
+    with pool.polling(lambda hosts: {}, stop):
+        while not pid.exists():
+            time.sleep(0.01)
+    assert not os.path.exists(f"/proc/{int(pid.read_text())}")
+
+
+def run_on_localhost(tmp_path, monkeypatch, command, **options):
+    """Two workers, and three once `command` has run `grow`. Returns the job's output."""
+    monkeypatch.setattr("hvdgluon.launch.elastic.POLL_SECONDS", 0.02)
+    (tmp_path / "hosts").write_text("localhost:2")
+    cluster = Cluster([], discovery_script=script_of(tmp_path, f"cat {tmp_path}/hosts"))
+    grow = f"grow() {{ cd {tmp_path}; echo localhost:3 > more; mv more hosts; }}"
+    lines = []
+    spec = JobSpec(["sh", "-c", f"{grow}; {command}"], 3, cluster=cluster, **options)
+    run_job(spec, output=lines.append)
+    return "\n".join(lines)
+
+
+@pytest.mark.system
+def test_a_job_that_is_finishing_keeps_its_size(tmp_path, monkeypatch):
+    command = "[ $HVDGLUON_RANK = 0 ] || exit 0; sleep 0.5; grow; sleep 0.5; echo of $HOROVOD_SIZE"
+    assert run_on_localhost(tmp_path, monkeypatch, command).endswith("[worker 0] of 2")
+
+
+@pytest.mark.system
+def test_a_change_of_size_names_workers_that_did_not_leave(tmp_path, monkeypatch):
+    command = "[ $HOROVOD_SIZE$HVDGLUON_RANK = 20 ] && trap '' TERM && grow"
+    command += "; [ $HOROVOD_SIZE = 3 ] || sleep 170"
+    output = run_on_localhost(tmp_path, monkeypatch, command, grace_seconds=0)
+    assert "ended by force: worker 0." in output
+    assert "Going on with 3 workers" in output
+
+
+@pytest.mark.system
+def test_a_new_host_needs_the_working_folder(monkeypatch):
+    hosts = [HostEntry("localhost")]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "getcwd", lambda: "/not/mounted/yet")
+        [error] = probe_hosts(Cluster(hosts), Output(None), threading.Event(), hosts).values()
+    assert "Cannot enter the working folder" in str(error)
+
+
 def test_a_script_that_cannot_run_is_named(tmp_path):
     (tmp_path / "plain").write_text("echo a")
     for name, cure in (("plain", "chmod"), ("missing", "Check the path")):
@@ -152,6 +211,14 @@ def test_a_host_that_keeps_failing_or_is_down_is_left_out(site):
         f"Rank 0 is now on {SECOND}",
     ):
         assert words in result.stderr
+
+
+@pytest.mark.system
+def test_hosts_that_are_down_together_are_left_out_together(site):
+    down = "198.18.0.254:1,127.0.0.1:1"  # the hub has no sshd
+    result = finish(start(site, "-H", f"{down},{FIRST}:2", "--min-workers", "2", "true"))
+    assert result.returncode == 0, result.stderr
+    assert (result.stderr.count("Leaving out"), result.stderr.count("Going on")) == (2, 1)
 
 
 @pytest.mark.system

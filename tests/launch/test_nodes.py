@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import subprocess
 
 import psutil
@@ -35,10 +36,10 @@ def lab():
         yield lab
 
 
-def start(lab, rank, *arguments, env=SECRET, workers=2):
-    flags = ["-n", str(workers), "--nodes", "2", "--node-rank", str(rank)]
+def start(lab, rank, *arguments, env=SECRET, workers=2, nodes=2):
+    flags = ["-n", str(workers), "--nodes", str(nodes), "--node-rank", str(rank)]
     command = [*RUN, *flags, "--master", f"{FIRST}:29400", *arguments]
-    host = lab.namespaces[(FIRST, SECOND)[rank]]
+    host = lab.namespaces[SECOND if rank else FIRST]
     return host.call(lambda: subprocess.Popen(command, env=os.environ | env, cwd=TESTS, **PIPES))
 
 
@@ -114,6 +115,26 @@ def test_a_lost_node_is_left_out_or_waited_for(lab, flag, size):
         assert finish(start(lab, 1, "sh", "-c", script)).returncode == 0
     result = finish(first)
     assert (result.returncode, result.stdout) == (0, f"[worker 0] {size}\n"), result.stderr
+
+
+def test_an_elastic_job_waits_for_no_lost_node(lab):
+    command = ["--min-workers", "1", "sh", "-c", "echo up; [ $HOROVOD_SIZE = 1 ] || sleep 170"]
+    first, *others = (start(lab, rank, *command, workers=3, nodes=3) for rank in range(3))
+    assert all(node.stdout.readline() for node in (first, *others))
+    for node in others:
+        node.kill()
+    assert [finish(node).returncode for node in (first, *others)] == [0, -9, -9]
+
+
+def test_sigterm_on_a_waiting_node_stops_the_others(lab):
+    first = start(lab, 0, "true", workers=3, nodes=3)
+    twins = [start(lab, 1, "true", workers=3, nodes=3) for _ in range(2)]
+    # Once one is refused, the other is known to have joined.
+    [refused], _, _ = select.select([twin.stderr for twin in twins], [], [])
+    stranger, second = sorted(twins, key=lambda twin: twin.stderr is not refused)
+    assert "already has a node 1" in finish(stranger).stderr
+    second.terminate()
+    assert [finish(node).returncode for node in (first, second)] == [143, 143]
 
 
 def test_a_stranger_is_refused_and_the_job_still_starts(lab):

@@ -1,5 +1,6 @@
 """With `--nodes`: node 0's port, at which every node's agent reports, its own too."""
 
+import os
 import select
 import socket
 import threading
@@ -55,19 +56,23 @@ class Coordinator:
         self._sockets: dict[str, socket.socket] = {}
         self._wanted = {host.name for host in nodes.hosts}
         self._mismatch: UsageError | None = None
+        self._has_waited = False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def connect(self, cluster: Cluster, hosts: Sequence[HostEntry]) -> Iterator[Connection]:
-        """Waits for these nodes. Any other is sent away."""
+        """Waits for these nodes. Any other is sent away. An elastic job waits only once."""
         with self._lock:
             self._wanted = {host.name for host in hosts}
             unwanted = [self._sockets.pop(name) for name in self._sockets.keys() - self._wanted]
         _say_farewell(unwanted, JobError("The job goes on without this node."))
         began, has_announced = time.monotonic(), False
+        may_wait, self._has_waited = not (cluster.is_elastic and self._has_waited), True
         while missing := [host for host in hosts if not self._is_connected(host.name)]:
             waited, names = time.monotonic() - began, ", ".join(map(str, missing))
             if self._mismatch:
                 raise self._mismatch
+            if not may_wait:
+                raise HostUnreachableError(missing[0], f"There is no connection to {missing[0]}.")
             if waited > cluster.wait_seconds:
                 raise HostUnreachableError(
                     missing[0],
@@ -77,6 +82,8 @@ class Coordinator:
             if waited > _QUIET_SECONDS and not has_announced:
                 has_announced = True
                 self._lines.announce(f"Waiting for {names}.")
+            if any(encode("stopping") in (self._unread(host.name) or b"") for host in hosts):
+                self._limits.stop.set()
             self._limits.pause()
         return iter([_NodeConnection(host, self._sockets[host.name]) for host in hosts])
 
@@ -87,12 +94,16 @@ class Coordinator:
             _say_farewell(list(self._sockets.values()), outcome)
 
     def _is_connected(self, name: str) -> bool:
+        return self._unread(name) is not None
+
+    def _unread(self, name: str) -> bytes | None:
+        """The start of what a node has sent, which stays in its socket. None if it has gone."""
         try:
-            return bool(self._sockets[name].recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT))
+            return self._sockets[name].recv(1 << 10, socket.MSG_PEEK | socket.MSG_DONTWAIT) or None
         except BlockingIOError:
-            return True
+            return b""
         except (KeyError, OSError):
-            return False
+            return None
 
     def _accept(self) -> None:
         with suppress(OSError):
@@ -120,11 +131,13 @@ class Coordinator:
     def _refusal(self, name: str, settings: dict[str, object]) -> HvdgluonError | None:
         for flag, ours in self._settings.items():
             if (theirs := settings.get(flag)) != ours:
-                self._mismatch = UsageError(
+                mismatch = UsageError(
                     f"{flag} is {theirs} on {name}, and {ours} on node 0. "
                     "Give all nodes the same options, apart from --node-rank."
                 )
-                return self._mismatch
+                if name in self._wanted and not self._is_connected(name):
+                    self._mismatch = mismatch  # a node that the job does not need cannot end it
+                return mismatch
         if self._is_connected(name):
             return UsageError(f"The job already has a {name}. Give each its own --node-rank.")
         return None if name in self._wanted else JobError("The job goes on without this node.")
@@ -172,8 +185,8 @@ def _listen(nodes: Nodes) -> socket.socket:
         return socket.create_server((address, nodes.port), backlog=socket.SOMAXCONN)
     except OSError as error:
         raise UsageError(
-            f"Cannot listen on port {nodes.port}: {error.strerror}. Choose another port in "
-            "--master, and give --node-rank 0 to one node alone."
+            f"Cannot listen on port {nodes.port}: {os.strerror(error.errno or 0)}. "
+            "Choose another port in --master, and give --node-rank 0 to one node alone."
         ) from None
 
 

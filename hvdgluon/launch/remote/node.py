@@ -87,7 +87,8 @@ def _call(
             ) from None
         except (OSError, EOFError, AssertionError) as error:  # the last: it speaks something else
             connection.close()
-            cause = getattr(error, "strerror", None) or "no coordinator answers"
+            is_silent = isinstance(error, BlockingIOError)  # another program holds the port
+            cause = (not is_silent and getattr(error, "strerror", None)) or "no coordinator answers"
         if (waited := time.monotonic() - began) > wait_seconds:
             raise JobError(
                 f"Could not reach node 0 at {master} in {wait_seconds:g} seconds: {cause}. "

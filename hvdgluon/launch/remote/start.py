@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict, replace
 
 from hvdgluon.errors import HvdgluonError, UsageError
+from hvdgluon.launch import slurm
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.failures import JobStoppedError
 from hvdgluon.launch.hostfile import HostEntry
@@ -80,11 +81,13 @@ def start_on_cluster(
 def probe_hosts(
     cluster: Cluster, lines: Output, stop: threading.Event, hosts: Sequence[HostEntry]
 ) -> dict[HostEntry, HvdgluonError]:
-    """The errors of the hosts on which no agent answers."""
+    """The errors of the hosts on which no agent answers, or which lack the working folder."""
+    folder = "/" if cluster.sync_folder else os.getcwd()  # a copy is made later
     errors = {}
     with _linked(start_agents(cluster, hosts), lines, threading.Event()) as links:
         for link in links:
-            link.send("clock")
+            unused = dict.fromkeys(("reached_at", "interface", "towards"))
+            link.send("locate", folder=folder, name=link.host.name, alone=True, **unused)
         for link in links:
             try:
                 _await_replies([link], stop)
@@ -109,7 +112,8 @@ def _settings_for_agents(spec: JobSpec, cluster: Cluster) -> tuple[Message, dict
     spec = replace(spec, cluster=None, command=[os.fspath(word) for word in spec.command])
     if cluster.nodes:
         return asdict(replace(spec, command=["true"], env={}, worker_env={}, server_env={})), {}
-    return asdict(spec), {name: value for name, value in os.environ.items() if _is_forwarded(name)}
+    inherited = {name: value for name, value in os.environ.items() if _is_forwarded(name)}
+    return asdict(spec), inherited | (slurm.task_sizes() if cluster.launcher == "slurm" else {})
 
 
 class _RendezvousOnFirstHost(Rendezvous):

@@ -106,4 +106,6 @@ def _find(program: str) -> str:
     raise UsageError(
         f"This needs the `{program}` command. "
         f"Install it, for example: apt-get install {_PACKAGES[program]}"
+        + "\nOr stay on this host with --launcher local."
+        * (program == "srun")
     )
