@@ -12,6 +12,7 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch import slurm
 from hvdgluon.launch.cluster import DEFAULT_WAIT_SECONDS, Cluster, Launcher, Nodes
 from hvdgluon.launch.hostfile import HostEntry, read_hosts
+from hvdgluon.launch.outer_job import ALONE_VARIABLE, JOINED_VARIABLE
 
 LauncherName = Annotated[
     str | None,
@@ -135,11 +136,16 @@ def cluster_of(
 
 
 def _usual_launcher(hosts: str | None, in_lab: bool) -> str:
-    """A job that a rank starts stays on that rank's host."""
+    """A job that a rank starts, or a task that is to run alone, stays on that host."""
     if hosts is not None:
         return "ssh"
-    is_in_a_rank = bool(os.environ.keys() & {"HVDGLUON_RANK", "HVDGLUON_JOINED"})
-    if in_lab or is_in_a_rank or not slurm.is_in_allocation():
+    is_in_a_rank = bool(os.environ.keys() & {"HVDGLUON_RANK", JOINED_VARIABLE})
+    if (
+        in_lab
+        or is_in_a_rank
+        or os.environ.get(ALONE_VARIABLE) == "1"
+        or not slurm.is_in_allocation()
+    ):
         return "local"
     # A container inherits Slurm's variables, but no srun.
     return "slurm" if shutil.which("srun") or len(slurm.allocated_hosts()) > 1 else "local"

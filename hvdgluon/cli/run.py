@@ -255,8 +255,10 @@ def _run_until_interrupted(
     if dry_run:
         print(describe_placement(spec))
         return
-    if not (spec.cluster and spec.cluster.nodes):
+    if not (nodes := spec.cluster and spec.cluster.nodes):
         _refuse_to_be_one_of_several()
+    elif nodes.rank:
+        trace = None  # node 0 writes it, perhaps to the same path
     stop = threading.Event()
     for number in slurm.stop_signals():
         signal.signal(number, lambda *_: stop.set())

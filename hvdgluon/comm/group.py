@@ -90,7 +90,9 @@ class Group:
 
     def exchange_headers(self, header: Header) -> list[Header]:
         """Every rank's header. Raises on all ranks unless they entered the same call."""
-        self.finish_queued_work()
+        # A step has waited before it sent. Another wait would be for a sum that some never join.
+        if not header.flags & Flag.SENT:
+            self.finish_queued_work()
         while self.operator_sums.take_part(headers := self._exchange_once(header)):
             pass
         active = [other for other in headers if not other.flags & Flag.JOINED]

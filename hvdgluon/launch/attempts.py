@@ -114,22 +114,22 @@ class _Attempts:
             if pool:
                 others = [host for host in pool.in_use if str(host) != str(ending.host)]
                 for host, error in ({ending.host: ending} | self._probe(others)).items():
-                    say(str(error))
+                    say(f"{error}\nLeaving out {host}.")
                     pool.note_loss(str(host))
             return pool is not None
         assert isinstance(ending, ProcessFailedError)
-        has_restart = self._restarts < self._spec.max_restarts
-        if pool or has_restart:
-            say(str(ending))
+        name = ending.host_name
         if pool and ending.status == HOST_LOST:
-            pool.note_loss(ending.host_name)
-            return True
-        if pool and pool.note_failure(ending.host_name):
-            return True
-        self._restarts += 1
-        if has_restart:
-            say(f"Restart {self._restarts} of {self._spec.max_restarts}.")
-        return has_restart
+            pool.note_loss(name)
+            say(f"{ending}\nLeaving out {name}.")
+        elif pool and pool.note_failure(name):
+            say(f"{ending}\nLeaving out {name}, where the job has failed twice in a row.")
+        elif self._restarts < self._spec.max_restarts:
+            self._restarts += 1
+            say(f"{ending}\nRestart {self._restarts} of {self._spec.max_restarts}.")
+        else:
+            return False
+        return True
 
     def _probe(self, hosts: list[HostEntry]) -> dict[HostEntry, HvdgluonError]:
         """Hosts often go down together, and an attempt would wait for only one of them."""

@@ -79,7 +79,6 @@ class HostPool:
         with self._lock:
             self._losses[name] += 1
             self._leave_out(name, REST_SECONDS if self._losses[name] < MOST_LOSSES else math.inf)
-        self._say(f"Leaving out {name}.")
 
     def note_failure(self, name: str) -> bool:
         """A process has failed there. True if that leaves the host out."""
@@ -90,7 +89,6 @@ class HostPool:
             if not is_repeat or _slots(others) < self._least:
                 return False
             self._leave_out(name, math.inf)
-        self._say(f"Leaving out {name}, where the job has failed twice in a row.")
         return True
 
     @contextmanager

@@ -20,6 +20,7 @@ from clusters import (
 )
 from needs import need_lab
 from paths import TESTS
+from traces import read_trace
 
 from hvdgluon.launch.lab import Lab
 
@@ -162,3 +163,11 @@ def test_a_node_does_not_wait_for_ever(lab, rank, words):
     result = finish(start(lab, rank, "--wait-for-hosts", "1", "true"))
     assert (result.returncode, words in result.stderr) == (1, True), result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_only_node_0_writes_the_trace(lab, tmp_path):
+    code = "from kvstore import trace; trace.add('work', 'piece', 0, 1)"
+    nodes = [start(lab, r, "--trace", tmp_path / f"{r}", "python", "-c", code) for r in (0, 1)]
+    assert [finish(node).returncode for node in nodes] == [0, 0]
+    assert set(read_trace(tmp_path / "0")) == {"worker 0", "worker 1"}
+    assert not (tmp_path / "1").exists()

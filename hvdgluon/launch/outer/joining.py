@@ -17,6 +17,7 @@ from hvdgluon.launch.outer.user_key import user_key
 from hvdgluon.launch.outer.venue import Venue, find_venue
 from hvdgluon.launch.outer_job import OuterJob, outer_job
 from hvdgluon.launch.placement import Host, Slot, assign_hosts
+from hvdgluon.launch.remote.addresses import address_facing
 from hvdgluon.launch.rendezvous import open_rendezvous
 from hvdgluon.launch.spec import JobSpec
 from kvstore.commands import SECRET_VARIABLE
@@ -33,7 +34,7 @@ def join(job: OuterJob, venue: Venue, host: str, timeout: float) -> int | None:
     """
     global _has_met
     requested = network.requested_address()
-    address = str(requested.ip) if requested else network.address_facing(venue.address)
+    address = str(requested.ip) if requested else address_facing(venue.address)
     if not (interface := address and network.interface_of(address)):
         raise JobError(f"Rank {job.rank} has no route to the job's first host, {venue.address}.")
     # The key itself never travels. Ranks with different keys go without a secret.

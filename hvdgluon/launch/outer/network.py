@@ -1,8 +1,7 @@
-"""This host's IPv4 addresses, and the one that faces another host."""
+"""This host's IPv4 addresses, and the one that the user has asked for."""
 
 import os
 import socket
-from contextlib import suppress
 from ipaddress import IPv4Interface
 
 import psutil
@@ -44,14 +43,6 @@ def requested_address() -> IPv4Interface | None:
                 f"{variable} is {wanted!r}, but no such interface has an IPv4 address on "
                 f"{socket.gethostname()}. Choose from: {choices}."
             )
-    return None
-
-
-def address_facing(peer: str) -> str | None:
-    """The address from which the kernel would reach `peer`. No packet is sent."""
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((peer, 1))
-        return str(probe.getsockname()[0])
     return None
 
 

@@ -17,7 +17,7 @@ from hvdgluon.launch.host_ranges import expand_list
 from hvdgluon.launch.outer import network, open_mpi
 from hvdgluon.launch.outer_job import ALONE_HINT, OuterJob, read_number
 from hvdgluon.launch.placement import LOOPBACK
-from hvdgluon.launch.remote.addresses import is_loopback, resolve
+from hvdgluon.launch.remote.addresses import address_facing, is_loopback, resolve
 
 _PORTS = range(20000, 29000)  # below torchrun's, Kubernetes' and those that the kernel hands out
 _PORT_CHOICES = 8
@@ -67,7 +67,7 @@ def _under_slurm(job: OuterJob) -> Venue:
     if len(nodes) > 1 and on_first and (is_loopback(address) or not network.interface_of(address)):
         # Debian maps a host's own name to 127.0.1.1, and only the other hosts know better.
         peer = _node_address(nodes[-1])
-        address = address if is_loopback(peer) else network.address_facing(peer) or address
+        address = address if is_loopback(peer) else address_facing(peer) or address
     leads = on_first and read_number(os.environ, "SLURM_LOCALID") == 0
     return Venue(job.identity(), address, _ports_of(job.identity()), leads)
 
@@ -135,7 +135,7 @@ def _at_master(job: OuterJob, timeout: float) -> Venue:
         if not is_meant or "KUBERNETES_SERVICE_HOST" in env:
             address = network.outward_address()
     elif job.rank == 0 and not network.interface_of(address):  # a service forwards to this host
-        address = network.address_facing(address) or network.outward_address()
+        address = address_facing(address) or network.outward_address()
     return Venue(job.identity(), address, ports, job.rank == 0)
 
 

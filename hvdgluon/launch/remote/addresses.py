@@ -26,6 +26,14 @@ def resolve(name: str) -> str | None:
         return None
 
 
+def address_facing(peer: str) -> str | None:
+    """The address from which the kernel would reach `peer`. No packet is sent."""
+    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer, 1))
+        return str(probe.getsockname()[0])
+    return None
+
+
 def is_own(address: str) -> bool:
     return address in _interface_addresses().values()
 
@@ -72,10 +80,7 @@ def _candidates(name: str, reached_at: str | None, towards: str | None) -> Itera
     connection = os.environ.get("SSH_CONNECTION", "").split()
     if len(connection) == 4:
         yield connection[2]  # also right for an alias in ssh's config, and behind NAT
-    if towards:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, suppress(OSError):
-            probe.connect((towards, 1))  # which picks a route, and sends nothing
-            yield probe.getsockname()[0]
+    yield towards and address_facing(towards)
     yield resolve(name)
 
 
