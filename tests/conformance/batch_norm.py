@@ -3,6 +3,8 @@
 import copy
 import gc
 import json
+import runpy
+from importlib import metadata
 from pathlib import Path
 
 import mxnet as mx
@@ -14,7 +16,6 @@ from mxnet.gluon.contrib.nn import SyncBatchNorm
 
 import hvdgluon as hg
 from hvdgluon.comm import operator_sums
-from hvdgluon.zoo import load_zoo
 
 from .world import CHECKS, CLASSES, PARITY, backward, batches, several_ranks, weights
 
@@ -89,7 +90,8 @@ def batch_norm_with_static_memory(world):
 
 @PARITY.add
 def batch_norm_in_resnet20(world):
-    net = load_zoo().get_model("cifar_resnet20_v1", classes=CLASSES)
+    source = metadata.distribution("gluoncv").locate_file("gluoncv/model_zoo/cifarresnet.py")
+    net = runpy.run_path(source)["cifar_resnet20_v1"](classes=CLASSES)  # the zoo is slow to import
     net.initialize()
     net(nd.ones((1, 3, 8, 8)))
     random = np.random.RandomState(0)

@@ -144,7 +144,8 @@ def test_transparent_deep_pixels_become_white(tmp_path):
     ],
     ids=["NaN", "no common black", "cut short"],
 )
-def test_a_bad_image_is_named(tmp_path, odd, message):
+def test_a_bad_image_is_named(tmp_path, monkeypatch, odd, message):
+    monkeypatch.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)  # as importing GluonCV does
     with pytest.raises(UsageError, match=message):
         load_folder(tmp_path, [*(encode(v, "u1") for v in GREY[:9]), odd])
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol
 
 import numpy as np
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import Image, ImageFile, ImageOps, TiffImagePlugin
 
 from hvdgluon.errors import UsageError
 
@@ -25,6 +25,8 @@ class Encoded(Protocol):
 
 @contextmanager
 def opened(encoded: Encoded) -> Iterator[Image.Image]:
+    # Importing GluonCV sets this, and the missing part of an image would then be black.
+    pads, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, False
     try:
         with Image.open(io.BytesIO(encoded.read_bytes())) as image:
             yield image
@@ -36,6 +38,8 @@ def opened(encoded: Encoded) -> Iterator[Image.Image]:
         raise
     except Exception as error:  # each of Pillow's decoders has its own ways to fail
         raise UsageError(f"Cannot decode {encoded}: {error}. Replace it or remove it.") from error
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = pads
 
 
 def is_grey(image: Image.Image) -> bool:
