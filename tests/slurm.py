@@ -88,11 +88,15 @@ class Slurm:
     def state(self, job):
         return self.output("squeue", "--noheader", "--states=all", "--format=%T", "--jobs", job)
 
-    def requeue(self, job):
-        """Slurm would hold a requeued job for two minutes."""
-        self.output("scontrol", "requeue", job)
+    def start_again(self, job):
+        """Slurm holds a requeued job for two minutes, since its old credential is revoked."""
         self.wait_until(lambda: self.state(job) == "PENDING")
-        self.output("scontrol", "update", f"JobId={job}", "StartTime=now")
+        deadline = time.monotonic() + 60
+        while self.state(job) != "RUNNING":
+            assert time.monotonic() < deadline, self.logs()
+            time.sleep(2)  # the revocation covers the rest of its second
+            self.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+            self.run("scontrol", "release", job)
 
     def wait_until_idle(self):
         self.wait_until(lambda: not self.output("squeue", "--noheader"))

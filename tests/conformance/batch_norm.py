@@ -1,7 +1,6 @@
 """sync_batch_norm. A case's weights include the running statistics."""
 
 import copy
-import gc
 import json
 import runpy
 from importlib import metadata
@@ -82,10 +81,7 @@ def batch_norm_in_a_graph_that_has_run(world):
 def batch_norm_with_static_memory(world):
     net = synced(world, world.initialize(Branches()))
     net.hybridize(static_alloc=True, static_shape=True)
-    trained = fit(world, net)
-    del net
-    gc.collect()  # its operators would make later cases' steps wait
-    return trained
+    return fit(world, net)
 
 
 @PARITY.add

@@ -80,7 +80,7 @@ def test_the_manuals_batch_file_saves_when_warned_or_cancelled_and_resumes(slurm
     slurm.output("scancel", "--signal=USR1", job)  # as --signal does before the time limit
     slurm.wait_until(lambda: slurm.state(job) == "PENDING")
     last = events("step")[-1]
-    slurm.output("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.start_again(job)
     slurm.wait_until(lambda: events("step")[-1] != last)
     assert events("resumed") == ["0", last]
     slurm.output("scancel", job)

@@ -7,6 +7,7 @@ each of 2,500 operators, which here happens at the function's first call.
 
 import functools
 import sys
+import types
 
 # What to hide, from which module, and a name that this module defines after it has tried.
 _UNUSED = [
@@ -22,9 +23,10 @@ def _on_first_call(make, handle, operator, name):
     def function(*args, **options):
         return made()(*args, **options)
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = ""
-    return function
+    # With MXNet's globals, `hvdgluon check` does not take its frame for the user's.
+    own = types.FunctionType(function.__code__, make.__globals__, name, None, function.__closure__)
+    own.__doc__ = ""
+    return own
 
 
 def _with_lazy_functions(fill_module):

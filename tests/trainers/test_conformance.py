@@ -4,6 +4,7 @@ Starting a job costs seconds, so each setting runs all cases in one job.
 """
 
 import functools
+import gc
 import tempfile
 import traceback
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from conformance.world import CHECKS, PARITY, World, mlp
 from needs import need_lab
 
 import hvdgluon as hg
+from hvdgluon.comm import operator_sums
 from hvdgluon.comm.job import current_group
 
 
@@ -119,6 +121,8 @@ def run_cases(setting, folder):
             outcomes[name] = traceback.format_exc()
         while not _meets_the_other_ranks():
             pass
+        if operator_sums.operators:  # until they are collected, a step waits for backward
+            gc.collect()
     return outcomes
 
 
