@@ -47,6 +47,9 @@ def main() -> None:
     threading.Thread(target=leave_by_force, daemon=True).start()
     with closing(agent):
         agent.serve()
+    # When a remote process exits, mpirun drops its output that is still on the way.
+    launcher.send("ended")
+    launcher.has_gone.wait()
 
 
 class Launcher:

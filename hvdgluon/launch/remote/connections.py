@@ -38,7 +38,7 @@ class Connection(ABC):
         """Never raises: `read` shows that the connection has broken."""
 
     def stop_writing(self) -> None:  # noqa: B027 (optional)
-        """After the attempt's last message."""
+        """After the attempt's last message. An agent stays until then."""
 
     def await_last_words(self) -> None:  # noqa: B027 (optional)
         """The messages have ended, and complaints may still follow."""
@@ -92,6 +92,7 @@ class ProgramConnection(Connection):
 
     def close(self, had_processes: bool, is_finished: bool) -> None:
         try:
+            self.stop_writing()
             # With no process of the job there, nothing is worth waiting for.
             self._wait(1.0 if had_processes else 0.2)
             self._signal(signal.SIGTERM)  # on which mpirun removes its temporary files

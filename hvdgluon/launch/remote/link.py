@@ -81,6 +81,7 @@ class Link:
                 self._ended.set()
                 # Closing alone would not do if the launcher's process has forked.
                 self._connection.write(encode("end"))
+            if not (self.children and self.descriptors):  # no last output is left to wait for
                 self._connection.stop_writing()
 
     def close(self) -> None:
@@ -116,8 +117,9 @@ class Link:
             self._reply = message
         elif kind == "stopping":
             self._stop.set()
-        elif kind == "ended":  # a node, whose connection stays open
+        elif kind == "ended":
             self.descriptors.clear()
+            self.end()
         elif kind == "deserter":
             self.deserter = message["slot"]
         elif kind == "progress":
