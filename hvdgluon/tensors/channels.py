@@ -13,19 +13,25 @@ from hvdgluon.tensors.arrays import address_of, classic
 
 
 class Channels(ABC):
-    """For arrays of the shape of `x`. A NumPy argument or result has one value a channel."""
+    """For arrays of the shape of `x`. A NumPy argument or result has one value a channel.
 
-    def __init__(self, x: NDArray, axis: int) -> None:
+    With more than `ndim` axes, `x` is in blocks, and its last axis is a part of axis 1.
+    """
+
+    def __init__(self, x: NDArray, axis: int, ndim: int) -> None:
         shape = x.shape
-        axis %= len(shape)
-        self.shape = (math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))
-        self.count = self.shape[0] * self.shape[2]
+        axis %= ndim
+        block = shape[-1] if len(shape) > ndim and axis == 1 else 1
+        outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :]) // block
+        self._shape = (outer, shape[axis], inner, block)
+        self.number = shape[axis] * block
+        self.count = outer * inner
         """The values in one channel."""
 
     @staticmethod
-    def of(x: NDArray, axis: int) -> "Channels":
+    def of(x: NDArray, axis: int, ndim: int) -> "Channels":
         is_compiled = x.dtype == np.float32 and x.context.device_type == "cpu"
-        return (_Compiled if is_compiled and kernel.library() else _Plain)(x, axis)
+        return (_Compiled if is_compiled and kernel.library() else _Plain)(x, axis, ndim)
 
     def moments(self, x: NDArray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the variance. Sums around a value of `x` stay accurate at any mean."""
@@ -57,8 +63,10 @@ class Channels(ABC):
 
 
 class _Plain(Channels):
-    def __init__(self, x: NDArray, axis: int) -> None:
-        super().__init__(x, axis)
+    """It never gets blocks."""
+
+    def __init__(self, x: NDArray, axis: int, ndim: int) -> None:
+        super().__init__(x, axis, ndim)
         self._ctx = x.context
         self._dtype = np.promote_types(x.dtype, np.float32)
 
@@ -89,7 +97,7 @@ class _Plain(Channels):
         vector._sync_copyfrom(values)
 
     def _wide(self, array: NDArray) -> NDArray:
-        return classic(array).reshape(self.shape).astype(self._dtype, copy=False)
+        return classic(array).reshape(self._shape[:3]).astype(self._dtype, copy=False)
 
     def _row(self, values: np.ndarray) -> NDArray:
         return mx.nd.array(values.reshape(1, -1, 1), self._ctx, self._dtype)
@@ -99,13 +107,13 @@ class _Compiled(Channels):
     """It works in the arrays' memory, so no operator may be queued on them."""
 
     def first(self, x: NDArray) -> np.ndarray:
-        _, channels, inner = self.shape
-        return _floats(x, channels * inner)[::inner].copy()
+        sample = self._shape[1:]
+        return _floats(x, math.prod(sample)).reshape(sample)[:, 0].flatten()
 
     def sums(self, a: NDArray, a0: np.ndarray, b: NDArray, b0: np.ndarray) -> np.ndarray:
-        shifts, sums = np.array([a0, b0], np.float32), np.zeros((2, self.shape[1]))
+        shifts, sums = np.array([a0, b0], np.float32), np.zeros((2, self.number))
         places = (address_of(a), address_of(b), shifts.ctypes.data, sums.ctypes.data)
-        kernel.required().channel_sums(*places, *self.shape)
+        kernel.required().channel_sums(*places, *self._shape)
         return sums
 
     def affine(
@@ -113,13 +121,13 @@ class _Compiled(Channels):
     ) -> None:
         terms = terms.astype(np.float32)
         places = (address_of(out), address_of(a), None if b is None else address_of(b))
-        kernel.required().channel_affine(*places, terms.ctypes.data, *self.shape, adds)
+        kernel.required().channel_affine(*places, terms.ctypes.data, *self._shape, adds)
 
     def read(self, vector: NDArray) -> np.ndarray:
-        return _floats(vector, self.shape[1]).copy()
+        return _floats(vector, self.number).copy()
 
     def write(self, vector: NDArray, values: np.ndarray) -> None:
-        _floats(vector, self.shape[1])[:] = values
+        _floats(vector, self.number)[:] = values
 
 
 def _floats(array: NDArray, count: int) -> np.ndarray:

@@ -160,47 +160,76 @@ int differs(const Piece *pieces, int64_t count, const float *published, float **
 
 /* Batch norm's arrays are [outer][channels][inner]. Its vectors are rows of one value a channel. */
 
-typedef float Floats __attribute__((vector_size(32), aligned(4)));
-enum { WIDTH = 8, SHORT_RUN = 256 }; /* float32 sums of a short run are accurate enough */
+/* Batch norm's arrays have the shape (outer, groups, inner, block), and a channel is one place in
+ * one group's blocks. `block` divides LANES, so each lane meets one channel. */
+
+enum { WIDTH = 8, SHORT_RUN = 512 }; /* float32 sums of a short run are accurate enough */
+typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4)));
+typedef union {
+    Floats half[LANES / WIDTH];
+    float lane[LANES];
+} Lanes;
+
+INLINE Lanes by_lane(const float *of_group, int64_t block) {
+    Lanes values;
+    for (int lane = 0; lane < LANES; lane++) values.lane[lane] = of_group[lane & (block - 1)];
+    return values;
+}
 
 FOR_EACH_CPU void channel_sums(const float *a, const float *b, const float *shifts, double *sums,
-                               int64_t outer, int64_t channels, int64_t inner) {
+                               int64_t outer, int64_t groups, int64_t inner, int64_t block) {
+    int64_t channels = groups * block, length = inner * block;
     for (int64_t row = 0; row < outer; row++)
-        for (int64_t c = 0; c < channels; c++, a += inner, b += inner) {
-            float a0 = shifts[c], b0 = shifts[channels + c];
-            double first = 0, product = 0;
+        for (int64_t c = 0; c < channels; c += block, a += length, b += length) {
+            const float *a0 = shifts + c, *b0 = a0 + channels;
+            double *firsts = sums + c, *products = firsts + channels;
             int64_t i = 0;
-            while (i + WIDTH <= inner) {
-                Floats firsts = {0}, products = {0};
-                int64_t stop = i + SHORT_RUN < inner ? i + SHORT_RUN : inner;
-                for (; i + WIDTH <= stop; i += WIDTH) {
-                    Floats left = *(const Floats *)(a + i) - a0;
-                    firsts += left;
-                    products += left * (*(const Floats *)(b + i) - b0);
-                }
-                for (int lane = 0; lane < WIDTH; lane++) {
-                    first += firsts[lane];
-                    product += products[lane];
+            while (i + LANES <= length) {
+                Lanes a0s = by_lane(a0, block), b0s = by_lane(b0, block), first = {0}, product = {0};
+                int64_t stop = i + SHORT_RUN < length ? i + SHORT_RUN : length;
+                for (; i + LANES <= stop; i += LANES)
+                    for (int h = 0; h < LANES / WIDTH; h++) {
+                        Floats left = ((const Floats *)(a + i))[h] - a0s.half[h];
+                        first.half[h] += left;
+                        product.half[h] += left * (((const Floats *)(b + i))[h] - b0s.half[h]);
+                    }
+                for (int lane = 0; lane < LANES; lane++) {
+                    firsts[lane & (block - 1)] += first.lane[lane];
+                    products[lane & (block - 1)] += product.lane[lane];
                 }
             }
-            for (; i < inner; i++) {
-                first += a[i] - a0;
-                product += (a[i] - a0) * (b[i] - b0);
+            for (; i < length; i++) {
+                int64_t k = i & (block - 1);
+                firsts[k] += a[i] - a0[k];
+                products[k] += (a[i] - a0[k]) * (b[i] - b0[k]);
             }
-            sums[c] += first;
-            sums[channels + c] += product;
         }
 }
 
 FOR_EACH_CPU void channel_affine(float *out, const float *a, const float *b, const float *terms,
-                                 int64_t outer, int64_t channels, int64_t inner, int64_t adds) {
-    for (int64_t row = 0, start = 0; row < outer; row++)
-        for (int64_t c = 0; c < channels; c++, start += inner) {
-            float a0 = terms[c], p = terms[channels + c];
-            float q = terms[2 * channels + c], r = terms[3 * channels + c];
-            for (int64_t i = start; i < start + inner; i++) {
-                float value = (a[i] - a0) * p + r;
-                value = b ? value + b[i] * q : value;
+                                 int64_t outer, int64_t groups, int64_t inner, int64_t block,
+                                 int64_t adds) {
+    int64_t channels = groups * block, length = inner * block, i = 0;
+    for (int64_t row = 0; row < outer; row++)
+        for (int64_t c = 0; c < channels; c += block) {
+            const float *a0 = terms + c, *p = a0 + channels, *q = p + channels, *r = q + channels;
+            int64_t stop = i + length;
+            if (length >= LANES) {
+                Lanes a0s = by_lane(a0, block), ps = by_lane(p, block);
+                Lanes qs = by_lane(q, block), rs = by_lane(r, block);
+                for (; i + LANES <= stop; i += LANES)
+                    for (int h = 0; h < LANES / WIDTH; h++) {
+                        Floats value = (((const Floats *)(a + i))[h] - a0s.half[h]) * ps.half[h];
+                        value += rs.half[h];
+                        if (b) value += ((const Floats *)(b + i))[h] * qs.half[h];
+                        if (adds) value += ((Floats *)(out + i))[h];
+                        ((Floats *)(out + i))[h] = value;
+                    }
+            }
+            for (; i < stop; i++) {
+                int64_t k = i & (block - 1);
+                float value = (a[i] - a0[k]) * p[k] + r[k];
+                value = b ? value + b[i] * q[k] : value;
                 out[i] = adds ? out[i] + value : value;
             }
         }

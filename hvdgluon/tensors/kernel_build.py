@@ -1,4 +1,4 @@
-"""Compiles the kernel once, into the user's cache. It takes about a second."""
+"""Compiles the kernel and the batch-norm operator once, into the user's cache."""
 
 import ctypes
 import hashlib
@@ -6,38 +6,76 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from hvdgluon.errors import HvdgluonError
 from hvdgluon.storage.atomic import replacing
 from hvdgluon.storage.cache import cache_dir
 
-_SOURCE = Path(__file__).with_name("kernel.c")
-_FLAGS = ("-x", "c", "-O3", "-ffp-contract=off", "-fno-math-errno", "-shared", "-fPIC")
+_KERNEL_FLAGS = ("-x", "c", "-O3", "-ffp-contract=off", "-fno-math-errno")
+_CUSTOM_OP_FLAGS = (
+    "-std=c++17",
+    "-O1",
+    "-w",  # the warnings are about MXNet's headers
+    "-Wfatal-errors",
+    "-fno-access-control",  # an NDArray's layout is private
+    "-Wl,-Bsymbolic",  # the same code runs whether or not Horovod has made MXNet's names global
+    "-Wl,--no-undefined",  # so that an MXNet of another build fails here, and not in training
+    "-D_GLIBCXX_USE_CXX11_ABI=0",
+    "-DMXNET_USE_MKLDNN=1",
+    "-DMSHADOW_STAND_ALONE=1",
+    "-DMSHADOW_USE_F16C=0",
+)
 
 
 def load_kernel() -> ctypes.CDLL:
-    compiler = shlex.split(os.environ.get("CXX", "")) or ["g++"]
-    flags = " ".join([*compiler[1:], *_FLAGS])
-    digest = hashlib.sha256(_SOURCE.read_bytes() + flags.encode()).hexdigest()[:16]
-    library = cache_dir() / f"kernel-{digest}.so"
+    return load(_build("kernel.c", _KERNEL_FLAGS))
+
+
+def build_custom_op() -> Path:
+    """It can be loaded once MXNet is."""
+    if (spec := find_spec("mxnet")) is None or spec.origin is None:
+        raise HvdgluonError("MXNet is not installed.")
+    mxnet = Path(spec.origin).parent
+    folders = (f"-I{mxnet}/include", f"-I{mxnet}/include/mkldnn", f"-L{mxnet}")
+    return _build("custom_op.cc", (*_CUSTOM_OP_FLAGS, *folders), ["-lmxnet"])
+
+
+def load(library: Path) -> ctypes.CDLL:
     try:
-        if not library.exists():
-            _compile(compiler, library)
         return ctypes.CDLL(str(library))
     except OSError as error:
-        raise HvdgluonError(
-            f"The fused update could not be built or loaded: {error}. Set HVDGLUON_CACHE to a "
-            "folder that you can write to and run programs from."
-        ) from None
+        raise _cache_error(error) from None
 
 
-def _compile(compiler: list[str], library: Path) -> None:
-    if not shutil.which(compiler[0]):
-        raise HvdgluonError(f"The fused update needs {compiler[0]} once. Install it on every host.")
+def _build(name: str, flags: Sequence[str], links: Sequence[str] = ()) -> Path:
+    source = Path(__file__).with_name(name)
+    compiler, *own_flags = shlex.split(os.environ.get("CXX", "")) or ["g++"]
+    flags = [*own_flags, *flags, "-shared", "-fPIC"]
+    digest = hashlib.sha256(source.read_bytes() + os.fsencode(" ".join(flags))).hexdigest()[:16]
+    library = cache_dir() / f"{source.stem}-{digest}.so"
+    try:
+        if not library.exists():
+            _compile([compiler, *flags, str(source), *links], name, library)
+    except OSError as error:
+        raise _cache_error(error) from None
+    return library
+
+
+def _compile(command: list[str], name: str, library: Path) -> None:
+    if not shutil.which(command[0]):
+        raise HvdgluonError(f"Compiling {name} needs {command[0]} once. Install it on every host.")
     library.parent.mkdir(parents=True, exist_ok=True)
     with replacing(library) as built:  # several ranks may compile at once
-        command = [*compiler, *_FLAGS, str(_SOURCE), "-o", str(built)]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        result = subprocess.run([*command, "-o", built], capture_output=True, text=True)
         if result.returncode:
-            raise HvdgluonError(f"The fused update did not compile with g++:\n{result.stderr}")
+            raise HvdgluonError(f"{name} did not compile with {command[0]}:\n{result.stderr}")
+
+
+def _cache_error(error: OSError) -> HvdgluonError:
+    return HvdgluonError(
+        f"Compiled code could not be stored or loaded: {error}. Set HVDGLUON_CACHE to a folder "
+        "that you can write to and run programs from."
+    )

@@ -5,6 +5,7 @@ import json
 import runpy
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import mxnet as mx
 import numpy as np
@@ -15,11 +16,14 @@ from mxnet.gluon.contrib.nn import SyncBatchNorm
 
 import hvdgluon as hg
 from hvdgluon.comm import operator_sums
+from hvdgluon.tensors import custom_op
+from hvdgluon.tensors.channels import Channels
 
 from .world import CHECKS, CLASSES, PARITY, backward, batches, several_ranks, weights
 
 IMAGE = (2, 5, 5)
 WIDTH = 16  # from which oneDNN uses its blocked layout
+HAS_BLOCKED_LAYOUTS = "avx2" in Path("/proc/cpuinfo").read_text()
 SGD = ("sgd", {"learning_rate": 0.05, "momentum": 0.9})
 
 
@@ -114,6 +118,61 @@ def batch_norm_on_any_axis(world):
     return fit(world, synced(world, world.initialize(net)))
 
 
+@PARITY.add(when=several_ranks)
+def batch_norm_in_any_layout(world):
+    """Convolutions give blocked arrays, and Dense and reshape give plain gradients and views."""
+
+    def norm(axis=1, channels=WIDTH):
+        layer = nn.BatchNorm(axis, in_channels=channels)
+        plain = nn.HybridLambda(lambda F, x: F.SwapAxis(x))  # MXNet's own layer fails on some
+        return sequence(plain, layer, plain) if world.is_reference else layer
+
+    net = sequence(
+        *(conv(2), norm(-2, 5), conv(), norm(-3)),
+        *(conv(), nn.HybridLambda(lambda F, x: x.reshape((0, 0, -1))), norm()),
+        *(nn.Conv1D(WIDTH, 3, in_channels=WIDTH, use_bias=False), norm(), nn.Activation("tanh")),
+        *(nn.Conv1D(WIDTH, 20, in_channels=WIDTH, use_bias=False), norm()),
+        nn.Dense(CLASSES, in_units=4 * WIDTH),
+    )
+    net = synced(world, world.initialize(net))
+    fit(world, net, batches([12], IMAGE))
+    net.hybridize()
+    return fit(world, net, batches([12], IMAGE))
+
+
+@CHECKS.add(when=lambda setting: several_ranks(setting) and HAS_BLOCKED_LAYOUTS)
+def batch_norm_takes_blocks_as_they_are(world):
+    net = sequence(conv(2), nn.BatchNorm(in_channels=WIDTH), conv())
+    hg.sync_batch_norm(world.initialize(net))
+    seen, original = [], Channels.of
+    with mock.patch.object(Channels, "of", lambda x, *a: seen.append(x.ndim) or original(x, *a)):
+        with autograd.record():
+            y = net(nd.ones((2, *IMAGE)))
+        y.backward()
+        nd.waitall()
+    assert seen == [5, 5]
+
+
+@CHECKS.add(when=several_ranks)
+def batch_norm_adds_to_a_blocked_gradient(world):
+    values, heads = np.random.RandomState(0).randn(2, 12, WIDTH, 5, 5).astype("float32")
+    convolution = conv()
+    convolution.initialize(mx.init.Constant(0.01))
+
+    def gradient(layer, values, heads):
+        layer.initialize()
+        x = convolution(nd.array(values))
+        autograd.mark_variables([x], [blocked := convolution(nd.array(values))], "add")
+        with autograd.record():
+            y = layer(x)
+        y.backward(convolution(nd.array(heads)))
+        return blocked.asnumpy()
+
+    (expected,) = world.share([gradient(nn.BatchNorm(), values, heads)])
+    ours = gradient(hg.sync_batch_norm(nn.BatchNorm()), *world.share([values, heads]))
+    np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
 @PARITY.add
 def batch_norm_in_a_symbol_block(world):
     """As in GluonCV's detectors."""
@@ -136,6 +195,12 @@ def batch_norm_after_save_and_load(world):
     net[0].hybridize()  # drops the compiled graph
     net.load(path)
     return fit(world, net)
+
+
+@PARITY.add
+def batch_norm_without_the_compiled_operator(world):
+    with mock.patch.object(custom_op, "is_available", return_value=False):
+        return batch_norm_in_a_symbol_block(world) + batch_norm_after_save_and_load(world)
 
 
 @PARITY.add
@@ -228,7 +293,7 @@ def batch_norm_infers_and_exports_on_one_rank(world):
     x, calls = nd.array(batches([3], IMAGE)[0][0]), world.job._group.watchdog.calls
     expected, wrapped = net(x).asnumpy(), sequence(nn.Activation("relu"), net)
     assert world.job._group.watchdog.calls == calls
-    assert '"Custom"' not in net(mx.sym.var("data")).tojson()
+    assert "Custom" not in net(mx.sym.var("data")).tojson()
     for block in (net, wrapped):
         block.hybridize()
         output = block(x).asnumpy()

@@ -13,7 +13,7 @@ from hvdgluon.cuda import cuda_major
 from hvdgluon.errors import HvdgluonError, JobError
 from hvdgluon.launch import JobSpec, run_job
 from hvdgluon.storage.cache import cache_dir
-from hvdgluon.tensors.kernel_build import load_kernel
+from hvdgluon.tensors.kernel_build import build_custom_op, load_kernel
 from hvdgluon.tools.install import nccl, recipe, repairs
 from hvdgluon.tools.install.commands import (
     Report,
@@ -145,10 +145,11 @@ def _exclusive_use(folder: Path, report: Report) -> Iterator[None]:
 
 
 def _build_kernel(report: Report) -> None:
-    report("Compiling the fused update", None)
+    report("Compiling the fused update and the batch-norm operator", None)
     try:
         load_kernel()
-    except HvdgluonError as error:  # training works without it
+        build_custom_op()
+    except HvdgluonError as error:  # training works without them
         report(str(error), None)
 
 

@@ -10,7 +10,7 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 
 from hvdgluon.comm.job import current_group, has_joined
 from hvdgluon.errors import UsageError
-from hvdgluon.tensors import blocks
+from hvdgluon.tensors import blocks, custom_op
 from hvdgluon.tensors.blocks import Hook, Node
 from hvdgluon.tensors.parameters import context_count
 from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true, layer_of
@@ -18,8 +18,8 @@ from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true, layer_of
 GLUONS_OPERATOR = "_contrib_SyncBatchNorm"
 OPERATORS = ("BatchNorm", GLUONS_OPERATOR)
 _COPY = "_in_default_layout"
-"""Ends the names of the copies around our operator. Given an input or a gradient in oneDNN's
-blocked layout, MXNet makes such a copy itself, but frees it before a custom operator runs.
+"""Ends the names of the copies around Custom, which serves where `custom_op` cannot. Given an array
+in oneDNN's blocked layout, MXNet makes such a copy itself, but frees it before Custom runs.
 SwapAxis, which by default swaps nothing, is the fastest copy that is never made in place."""
 _ONLY_GLUONS = ("ndev", "key")
 _ONLY_OURS = ("op_type", "layer")
@@ -134,9 +134,12 @@ class Operators:
         attributes = _without(attributes, _ONLY_GLUONS)
         if self._layer is None or not _needs_other_ranks(attributes):
             return self._root.BatchNorm(*inputs, **attributes)
+        attributes |= {"op_type": OP_TYPE, "layer": self._layer}
+        if custom_op.is_available():
+            return custom_op.function_for(self._root)(*inputs, **attributes)
         x, *parameters = inputs
         x = self._root.SwapAxis(x, name="data" + _COPY)
-        y = self._root.Custom(x, *parameters, op_type=OP_TYPE, layer=self._layer, **attributes)
+        y = self._root.Custom(x, *parameters, **attributes)
         return self._root.SwapAxis(y, name="output" + _COPY)
 
     def _normalize_with_relu(self, *inputs: Any, **attributes: Any) -> Any:
@@ -152,6 +155,8 @@ def converted_node(node: Node, layer: int) -> list[Node]:
     if not _needs_other_ranks(attributes):
         return [node | {"op": "BatchNorm", "attrs": attributes}]
     attributes |= {"op_type": OP_TYPE, "layer": str(layer)}
+    if custom_op.is_available():
+        return [node | {"op": custom_op.NAME, "attrs": attributes}]
     before, after = (
         {"op": "SwapAxis", "name": f"{node['name']}_{side}{_COPY}"} for side in ("data", "output")
     )
@@ -168,7 +173,7 @@ def check_one_context(parameters: Iterable[Parameter]) -> None:
 
 
 def _plain_node(node: Node) -> list[Node]:
-    if node["op"] == "Custom" and node["attrs"]["op_type"] == OP_TYPE:
+    if node["op"] in ("Custom", custom_op.NAME) and node["attrs"]["op_type"] == OP_TYPE:
         return [node | {"op": "BatchNorm", "attrs": _without(node["attrs"], _ONLY_OURS)}]
     return [] if node["name"].endswith(_COPY) else [node]
 

@@ -81,16 +81,16 @@ class _Description(mx.operator.CustomOpProp):
     ) -> list[int]:
         return [*out_grad, in_data[0]]
 
-    def create_operator(self, *_: Any) -> "_BatchNorm":
-        return _BatchNorm(self)
+    def create_operator(self, _: Any, in_shapes: list[list[int]], __: Any) -> "_BatchNorm":
+        return _BatchNorm(self, len(in_shapes[0]))
 
 
 class _BatchNorm(mx.operator.CustomOp):
     """One pass through one layer. The names are those of `y = (x - mean) * scale + beta`."""
 
-    def __init__(self, description: _Description) -> None:
+    def __init__(self, description: _Description, ndim: int) -> None:
         super().__init__()
-        self._options = description
+        self._options, self._ndim = description, ndim
         self._group = current_group()
         self._sums = self._group.operator_sums
         operators.add(self)
@@ -104,7 +104,7 @@ class _BatchNorm(mx.operator.CustomOp):
         aux: list[NDArray],
     ) -> None:
         x, gamma, beta = in_data
-        self._channels = channels = Channels.of(x, self._options.axis)
+        self._channels = channels = Channels.of(x, self._options.axis, self._ndim)
         self._is_train = is_train
         with np.errstate(all="ignore"):
             mean, self._variance = self._gather(x) if is_train else map(channels.read, aux)
@@ -125,7 +125,8 @@ class _BatchNorm(mx.operator.CustomOp):
         in_grad: list[NDArray],
         aux: list[NDArray],
     ) -> None:
-        x, dy, channels = in_data[0], out_grad[0], self._channels
+        x, dy = in_data[0], out_grad[0]
+        channels = Channels.of(x, self._options.axis, self._ndim)  # the layout may be another now
         with np.errstate(all="ignore"):
             own = channels.sums(dy, np.zeros_like(self._mean), x, self._mean)
             mean_dy, mean_dy_x = self._reduce(own, aux) if self._is_train else np.zeros_like(own)
@@ -142,7 +143,7 @@ class _BatchNorm(mx.operator.CustomOp):
     def _gather(self, x: NDArray) -> tuple[np.ndarray, np.ndarray]:
         """The global mean and variance. Summing squares would lose it beside a large mean."""
         group, channels = self._group, self._channels
-        rows = np.zeros((group.size, 1 + 2 * channels.shape[1]), np.float32)
+        rows = np.zeros((group.size, 1 + 2 * channels.number), np.float32)
         rows[group.rank] = np.concatenate([[channels.count], *channels.moments(x)])
         key = Key(self._options.layer, _FORWARD, rows.size)
         self._turn = self._sums.sum(key, rows.reshape(-1))

@@ -1,0 +1,42 @@
+"""The operator of `custom_op.cc`, which runs a Python operator on oneDNN's blocked arrays."""
+
+import ctypes
+import functools
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import mxnet as mx
+from mxnet.base import _LIB, check_call
+
+from hvdgluon.errors import HvdgluonError
+from hvdgluon.tensors import kernel
+from hvdgluon.tensors.kernel_build import build_custom_op, load
+
+NAME = "_hvdgluon_Custom"
+
+
+@functools.cache
+def is_available() -> bool:
+    """The first call registers it, or warns. Only the kernel can read blocked arrays."""
+    if kernel.library() is None:
+        return False
+    try:
+        library = load(build_custom_op())
+    except HvdgluonError as error:
+        warnings.warn(f"sync_batch_norm will be slower. {error}", RuntimeWarning, stacklevel=2)
+        return False
+    mx.nd.waitall()  # the engine's threads read MXNet's tables of operators without a lock
+    library.register_operator(NAME.encode())
+    return True
+
+
+@functools.cache
+def function_for(operators: ModuleType) -> Callable[..., Any]:
+    """What `operators.Custom` is to Custom, for `mx.nd` or `mx.sym`."""
+    handle = ctypes.c_void_p()
+    check_call(_LIB.NNGetOpHandle(NAME.encode(), ctypes.byref(handle)))
+    if operators is mx.sym:
+        return mx.sym.register._make_symbol_function(handle, NAME, NAME)
+    return mx.nd.register._make_ndarray_function(handle, NAME, NAME)
