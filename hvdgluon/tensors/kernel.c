@@ -185,7 +185,8 @@ FOR_EACH_CPU void channel_sums(const float *a, const float *b, const float *shif
             double *firsts = sums + c, *products = firsts + channels;
             int64_t i = 0;
             while (i + LANES <= length) {
-                Lanes a0s = by_lane(a0, block), b0s = by_lane(b0, block), first = {0}, product = {0};
+                Lanes a0s = by_lane(a0, block), b0s = by_lane(b0, block);
+                Lanes first = {0}, product = {0};
                 int64_t stop = i + SHORT_RUN < length ? i + SHORT_RUN : length;
                 for (; i + LANES <= stop; i += LANES)
                     for (int h = 0; h < LANES / WIDTH; h++) {

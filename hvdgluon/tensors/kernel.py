@@ -39,7 +39,7 @@ def library() -> ctypes.CDLL | None:
     try:
         kernel = load_kernel()
     except HvdgluonError as error:
-        warnings.warn(f"{error} Updates take the slower plain path.", RuntimeWarning, stacklevel=2)
+        warnings.warn(f"Updates take the slower plain path. {error}", RuntimeWarning, stacklevel=2)
         return None
     address, count = ctypes.c_void_p, ctypes.c_int64
     kernel.add_up.argtypes = [address, count, address, count, address, address]
