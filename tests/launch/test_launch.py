@@ -13,8 +13,13 @@ import pytest
 
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, JobTimeoutError, ProcessFailedError, run_job
-from hvdgluon.launch.output import LineSplitter
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.hostfile import HostEntry
+from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import place
+from hvdgluon.launch.remote.connections import ProgramConnection
+from hvdgluon.launch.remote.link import Link
+from hvdgluon.launch.remote.messages import SILENCE_SECONDS
 
 pytestmark = pytest.mark.timeout(60)
 
@@ -227,3 +232,12 @@ def test_commands_start_with_default_signal_handling():
 def test_a_bad_spec_is_refused_with_its_cure(settings, words):
     with pytest.raises(UsageError, match=words):
         run_job(JobSpec(**{"command": ["true"], "workers": 2, **settings}))
+
+
+def test_an_agent_leaves_by_itself_while_a_fork_holds_its_input():
+    host = HostEntry("localhost")
+    connection = ProgramConnection(Cluster([host]), host)
+    with open(os.dup(connection._stdin.fileno()), "wb"):
+        Link(connection, Output(None), threading.Event()).end()
+        assert connection._process.wait(SILENCE_SECONDS - 2) == 0
+    connection.close(had_processes=False, is_finished=True)

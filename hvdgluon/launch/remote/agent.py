@@ -58,7 +58,7 @@ class Launcher:
     def __init__(self, reading: int, writing: int, silence_seconds: float | None = None) -> None:
         self.has_gone = threading.Event()
         self.outcome: Message | None = None
-        """How the whole job has ended. Only a node is told."""
+        """The launcher's last message. To a node it says how the whole job has ended."""
         self._writing = writing
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(reading, silence_seconds), daemon=True).start()

@@ -12,6 +12,7 @@ from hvdgluon.errors import JobError
 from hvdgluon.launch.child import STOP_SECONDS
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.hostfile import HostEntry
+from hvdgluon.launch.remote.messages import encode
 from hvdgluon.launch.remote.transports import agent_command, cure_for_no_agent
 
 # Two mpiruns that start at once race to make their shared temporary folder.
@@ -84,6 +85,9 @@ class ProgramConnection(Connection):
             self._stdin.flush()
 
     def stop_writing(self) -> None:
+        if not self._stdin.closed:
+            # Closing alone would not do if the launcher's process has forked.
+            self.write(encode("outcome"))
         with suppress(BrokenPipeError):
             self._stdin.close()
 

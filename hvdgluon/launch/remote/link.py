@@ -79,7 +79,6 @@ class Link:
         with self._sending:
             if not self._ended.is_set():
                 self._ended.set()
-                # Closing alone would not do if the launcher's process has forked.
                 self._connection.write(encode("end"))
             if not (self.children and self.descriptors):  # no last output is left to wait for
                 self._connection.stop_writing()
