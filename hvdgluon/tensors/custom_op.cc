@@ -1,8 +1,11 @@
-// MXNet's Custom operator, for arrays that stay in oneDNN's blocked layout (custom_op.py).
+// MXNet's Custom operator, for a batch norm whose arrays stay in oneDNN's blocked layout.
 //
-// It is Custom in every respect but one. Where the data, and in backward its gradient, are blocked
-// alike, Python gets them as they lie, with the shape (N, C / block, ..., block), and the result
-// is blocked too. For Custom, MXNet reorders each array, and the next convolution reorders it back.
+// For Custom, MXNet reorders each array, and the next convolution reorders it back. Here, where the
+// data, and in backward its gradient, are blocked alike, Python gets them as they lie, with the
+// shape (N, C / block, ..., block), and the result is blocked too.
+//
+// MXNet's wheels come from GCC 4.8, so two things are out of bounds here: whatever follows a
+// std::unordered_map in a class, as a Node's inputs do, and a std::function with value arguments.
 
 #include <mxnet/ndarray.h>
 #include <mxnet/op_attr_types.h>
@@ -60,6 +63,24 @@ struct Call {
   }
 };
 
+// The start of the class of that name in MXNet's src/operator/custom/custom.cc.
+struct CustomParam {
+  std::string op_type;
+  size_t num_args, num_outs, num_auxs;
+  std::vector<int> bwd_idx;
+};
+
+// Backward needs only the gradient and the data. Python may fail on the empty places of gamma, beta
+// and the output (see declare_backward_dependency), so they get a small array that nothing reads.
+FStatefulComputeEx with_no_empty_input(FStatefulComputeEx backward) {
+  return [=](const OpStatePtr &state, const OpContext &context, Arrays inputs,
+             const std::vector<OpReqType> &req, const Arrays &outputs) {
+    state.get_state<CustomParam>().bwd_idx = {0, 1, 2, 3, 4};
+    inputs.insert(inputs.begin() + 2, 3, NDArray(inputs.back()));
+    backward(state, context, inputs, req, outputs);
+  };
+}
+
 // The first `count` inputs and the first output have the data's shape.
 FStatefulComputeEx in_blocks(FStatefulComputeEx custom, int count) {
   return [=](const OpStatePtr &state, OpContext context, Arrays inputs,
@@ -72,7 +93,7 @@ FStatefulComputeEx in_blocks(FStatefulComputeEx custom, int count) {
       const auto &desc = inputs[0].ptr_->mkl_mem_->desc;
       output.ptr_->mkl_mem_ = std::make_shared<MKLDNNMemory>(desc, output.ptr_->shandle.dptr);
       output = as_blocks(output, block);
-    } else if (req[0] == kAddTo) {
+    } else if (req[0] == kAddTo && output.IsMKLDNNData()) {
       output.ptr_->Reorder2Default();
     }
     for (int i = 0; i < count; i++)
@@ -88,8 +109,12 @@ Value attribute(const std::string &op, const char *name) {
   return Op::GetAttr<Value>(name)[Op::Get(op)];
 }
 
-// Not Op::set_attr. MXNet's wheels come from GCC 4.8, whose std::function passes the pointer that
-// it needs in another way than later ones. Functions that take only references are safe.
+// Custom has the same function for GPUs, whose arrays are never blocked.
+FStatefulComputeEx compute_of(const std::string &op) {
+  return attribute<FStatefulComputeEx>(op, "FStatefulComputeEx<cpu>");
+}
+
+// Op::set_attr passes a std::function that takes a pointer by value.
 template <typename Value>
 void set(const Op &op, const char *name, Value value) {
   auto &table = const_cast<nnvm::OpMap<Value> &>(Op::GetAttr<Value>(name)).data_;
@@ -102,7 +127,7 @@ void inherit(const Op &op, const std::string &parent, const char *name) {
   set(op, name, attribute<Value>(parent, name));
 }
 
-Op &derive(const std::string &name, const std::string &parent, int data_count) {
+Op &derive(const std::string &name, const std::string &parent, FStatefulComputeEx compute) {
   Op &op = dmlc::Registry<Op>::Get()->__REGISTER_OR_GET__(name);
   const Op *original = Op::Get(parent);
   op.arguments = original->arguments;
@@ -111,20 +136,20 @@ Op &derive(const std::string &name, const std::string &parent, int data_count) {
   op.get_num_outputs = original->get_num_outputs;
   inherit<FExecType>(op, parent, "FExecType");
   inherit<FInferStorageType>(op, parent, "FInferStorageType");
-  inherit<FStatefulComputeEx>(op, parent, "FStatefulComputeEx<gpu>");
-  const char *on_cpu = "FStatefulComputeEx<cpu>";
-  set(op, on_cpu, in_blocks(attribute<FStatefulComputeEx>(parent, on_cpu), data_count));
+  set(op, "FStatefulComputeEx<cpu>", compute);
+  set(op, "FStatefulComputeEx<gpu>", compute);
   set(op, "TIsMKLDNN", true);
   return op;
 }
 }  // namespace
 
 extern "C" void register_operator(const char *name) {
-  Op &backward = derive(std::string("_backward") + name, "_backward_Custom", 2);
+  const auto compute = in_blocks(with_no_empty_input(compute_of("_backward_Custom")), 2);
+  Op &backward = derive(std::string("_backward") + name, "_backward_Custom", compute);
   set(backward, "TIsBackward", true);
   set(backward, "TIsLayerOpBackward", true);
 
-  Op &forward = derive(name, "Custom", 1);
+  Op &forward = derive(name, "Custom", in_blocks(compute_of("Custom"), 1));
   inherit<FCreateOpState>(forward, "Custom", "FCreateOpState");
   inherit<FInferShape>(forward, "Custom", "FInferShape");
   inherit<nnvm::FInferType>(forward, "Custom", "FInferType");

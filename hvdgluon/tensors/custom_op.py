@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 import warnings
 from collections.abc import Callable
 from types import ModuleType
@@ -32,9 +33,16 @@ def is_available() -> bool:
     return True
 
 
+def call(operators: ModuleType, data: Any, *others: Any, **attributes: Any) -> Any:
+    """Like `operators.Custom`, for `mx.nd` or `mx.sym`."""
+    amp = sys.modules.get("mxnet.contrib.amp.amp")
+    if amp and amp._amp_initialized:  # AMP does this for Custom
+        data = operators.amp_cast(data, dtype="float32")
+    return _function(operators)(data, *others, **attributes)
+
+
 @functools.cache
-def function_for(operators: ModuleType) -> Callable[..., Any]:
-    """What `operators.Custom` is to Custom, for `mx.nd` or `mx.sym`."""
+def _function(operators: ModuleType) -> Callable[..., Any]:
     handle = ctypes.c_void_p()
     check_call(_LIB.NNGetOpHandle(NAME.encode(), ctypes.byref(handle)))
     if operators is mx.sym:

@@ -158,10 +158,9 @@ int differs(const Piece *pieces, int64_t count, const float *published, float **
     return 0;
 }
 
-/* Batch norm's arrays are [outer][channels][inner]. Its vectors are rows of one value a channel. */
-
 /* Batch norm's arrays have the shape (outer, groups, inner, block), and a channel is one place in
- * one group's blocks. `block` divides LANES, so each lane meets one channel. */
+ * one group's blocks. `block` divides LANES, so each lane meets one channel. Its vectors are rows
+ * of one value a channel. */
 
 enum { WIDTH = 8, SHORT_RUN = 512 }; /* float32 sums of a short run are accurate enough */
 typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4)));

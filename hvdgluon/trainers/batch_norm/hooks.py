@@ -136,7 +136,7 @@ class Operators:
             return self._root.BatchNorm(*inputs, **attributes)
         attributes |= {"op_type": OP_TYPE, "layer": self._layer}
         if custom_op.is_available():
-            return custom_op.function_for(self._root)(*inputs, **attributes)
+            return custom_op.call(self._root, *inputs, **attributes)
         x, *parameters = inputs
         x = self._root.SwapAxis(x, name="data" + _COPY)
         y = self._root.Custom(x, *parameters, **attributes)

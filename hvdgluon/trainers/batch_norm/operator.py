@@ -18,6 +18,7 @@ from mxnet.ndarray import NDArray
 from hvdgluon.comm.job import current_group
 from hvdgluon.comm.operator_sums import Key, operators
 from hvdgluon.errors import JobError
+from hvdgluon.tensors import custom_op
 from hvdgluon.tensors.channels import Channels
 from hvdgluon.tensors.parameters import is_initialized, set_weight
 
@@ -41,6 +42,16 @@ def layer_of(running_mean: Parameter | None) -> int | None:
 
 def is_true(attribute: Any) -> bool:
     return str(attribute).lower() in ("true", "1")
+
+
+class _Dependency:
+    """An index that is equal to no number."""
+
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def __index__(self) -> int:
+        return self._index
 
 
 @mx.operator.register(OP_TYPE)
@@ -78,8 +89,14 @@ class _Description(mx.operator.CustomOpProp):
 
     def declare_backward_dependency(
         self, out_grad: list[int], in_data: list[int], out_data: list[int]
-    ) -> list[int]:
-        return [*out_grad, in_data[0]]
+    ) -> list["_Dependency"]:
+        """MXNet keeps one set of these for all Python operators, that of the latest one.
+
+        It fails on an operator that lacks one of them. So ours lacks none, and imposes none. The
+        compiled operator fills in the unused ones itself, so that the output need not be kept.
+        """
+        unused = [] if custom_op.is_available() else [*in_data[1:], *out_data]
+        return [_Dependency(index) for index in (*out_grad, in_data[0], *unused)]
 
     def create_operator(self, _: Any, in_shapes: list[list[int]], __: Any) -> "_BatchNorm":
         return _BatchNorm(self, len(in_shapes[0]))
