@@ -51,13 +51,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
-def _live_processes():
-    me = psutil.Process()
-    descendants = set(me.children(recursive=True))
+def _our_new_processes(old_pids):
+    if not (new_pids := set(psutil.pids()) - old_pids):
+        return set()
+    descendants = set(psutil.Process().children(recursive=True))
     found = set()
-    for process in map(_process_or_none, psutil.pids()):
+    for pid in new_pids:
         with contextlib.suppress(psutil.Error, OSError):
-            if process in (None, me) or process.status() == psutil.STATUS_ZOMBIE:
+            if (process := psutil.Process(pid)).status() == psutil.STATUS_ZOMBIE:
                 continue
             ours = process in descendants or process.environ().get(_MARK) == _THIS_RUN
             # multiprocessing keeps one tracker until the interpreter exits.
@@ -66,15 +67,9 @@ def _live_processes():
     return found
 
 
-def _process_or_none(pid):
-    with contextlib.suppress(psutil.Error):
-        return psutil.Process(pid)
-    return None
-
-
-def _end_leaked_processes(before):
+def _end_leaked_processes(old_pids):
     deadline = time.monotonic() + _SECONDS_TO_EXIT
-    while (leaked := _live_processes() - before) and time.monotonic() < deadline:
+    while (leaked := _our_new_processes(old_pids)) and time.monotonic() < deadline:
         gc.collect()  # a loader's worker pool ends when the loader is collected
         time.sleep(0.05)
     leaks = []
@@ -98,7 +93,7 @@ def _restore_environment(before):
 
 @pytest.fixture(autouse=True)
 def _nothing_leaks():
-    processes, environment = _live_processes(), dict(os.environ)
+    pids, environment = set(psutil.pids()), dict(os.environ)
     yield
-    if leaks := _end_leaked_processes(processes) + _restore_environment(environment):
+    if leaks := _end_leaked_processes(pids) + _restore_environment(environment):
         pytest.fail("The test left behind:\n" + "\n".join(leaks), pytrace=False)

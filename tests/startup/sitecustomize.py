@@ -1,11 +1,14 @@
 """Runs in every process that the tests start, to shorten its start-up.
 
-If it can, `import mxnet` loads scikit-learn for the base class of a deprecated model, and SciPy's
-statistics for quantisation and for its own tests. It also generates and compiles a function for
-each of 2,500 operators, which here happens at the function's first call.
+If it can, `import mxnet` loads scikit-learn and SciPy for features that no test uses. It also
+generates and compiles a function for each of 2,500 operators, which here happens at the function's
+first call. What the import makes lives until the end, so the garbage collector leaves it out.
 """
 
 import functools
+import gc
+import importlib.machinery
+import importlib.util
 import sys
 import types
 
@@ -14,7 +17,11 @@ _UNUSED = [
     ("sklearn", "mxnet.model", "FeedForward"),
     ("scipy.stats", "mxnet.contrib.quantization", "quantize_model"),
     ("scipy.stats", "mxnet.test_utils", "default_context"),
+    ("scipy.sparse", "mxnet.ndarray.sparse", "csr_matrix"),
+    ("scipy.sparse", "mxnet.ndarray.utils", "array"),
+    ("requests", "mxnet.test_utils", "default_context"),
 ]
+_LAST_IMPORT = "mxnet.tvmop"
 
 
 def _on_first_call(make, handle, operator, name):
@@ -41,7 +48,11 @@ def _with_lazy_functions(fill_module):
 class SpeedUpMXNet:
     @staticmethod
     def find_spec(name, path=None, target=None):
+        if name == _LAST_IMPORT:
+            gc.freeze()
+            gc.enable()
         if name == "mxnet.ndarray":
+            gc.disable()
             base = sys.modules["mxnet.base"]
             base._init_op_module = _with_lazy_functions(base._init_op_module)
             base._init_np_op_module = _with_lazy_functions(base._init_np_op_module)
@@ -49,6 +60,11 @@ class SpeedUpMXNet:
             module = sys.modules.get(importer) if name == hidden else None
             if module is not None and not hasattr(module, later_name):
                 raise ImportError(name)
+        if name == "requests" and "mxnet.gluon.utils" in sys.modules:  # only downloads need it
+            spec = importlib.machinery.PathFinder.find_spec(name)
+            spec.loader = importlib.util.LazyLoader(spec.loader)
+            return spec
+        return None
 
 
 sys.meta_path.insert(0, SpeedUpMXNet)

@@ -112,6 +112,7 @@ def cases_of(setting):
 
 
 def run_cases(setting, folder):
+    gc.freeze()  # many cases collect garbage or search for blocks, and need not walk the imports
     world = World(setting.workers, folder, setting.options)
     outcomes = {"stats": world.trainer(world.initialize(mlp())).stats}
     for name, case in cases_of(setting).items():
