@@ -97,7 +97,8 @@ FStatefulComputeEx in_blocks(FStatefulComputeEx custom, int count) {
       output.ptr_->Reorder2Default();
     }
     for (int i = 0; i < count; i++)
-      inputs[i] = block ? as_blocks(inputs[i], block) : inputs[i].Reorder2Default();
+      if (inputs[i].storage_type() == kDefaultStorage)
+        inputs[i] = block ? as_blocks(inputs[i], block) : inputs[i].Reorder2Default();
     auto *call = new Call{inputs, context.async_on_complete};
     context.async_on_complete = Engine::Get()->CreateCallback(Call::finish, call);
     custom(state, context, inputs, req, outputs);

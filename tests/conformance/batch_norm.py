@@ -1,6 +1,7 @@
 """sync_batch_norm. A case's weights include the running statistics."""
 
 import copy
+import itertools
 import json
 import runpy
 from importlib import metadata
@@ -267,6 +268,27 @@ def batch_norm_in_other_types(world):
         y.backward()
         assert y.dtype == np.dtype(dtype)
         np.testing.assert_allclose(y.asnumpy(), world.share([expected])[0], atol=tolerance)
+
+
+@CHECKS.add(when=several_ranks)
+def batch_norm_takes_sparse_arrays(world):
+    values, heads = np.random.RandomState(0).randn(2, 12, 5).astype("float32").clip(0)
+    values[::3] = heads[1::3] = 0
+
+    def results(layer, values, heads, stype, is_hybrid):
+        layer.initialize()
+        layer.hybridize(is_hybrid)
+        x = nd.array(values).tostype(stype)
+        x.attach_grad(stype="default")
+        with autograd.record():
+            y = layer(x)
+        y.backward(nd.array(heads).tostype(stype))
+        return [y.asnumpy(), x.grad.asnumpy()]
+
+    for kind in itertools.product(("csr", "row_sparse"), (False, True)):
+        expected = world.share(results(nn.BatchNorm(), values, heads, *kind))
+        ours = results(hg.sync_batch_norm(nn.BatchNorm()), *world.share([values, heads]), *kind)
+        np.testing.assert_allclose(ours, expected, atol=1e-5, err_msg=str(kind))
 
 
 @CHECKS.add(when=several_ranks)

@@ -19,6 +19,7 @@ from hvdgluon.comm.job import current_group
 from hvdgluon.comm.operator_sums import Key, operators
 from hvdgluon.errors import JobError
 from hvdgluon.tensors import custom_op
+from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.channels import Channels
 from hvdgluon.tensors.parameters import is_initialized, set_weight
 
@@ -87,6 +88,12 @@ class _Description(mx.operator.CustomOpProp):
         vector = np.float32 if data == np.float16 else data
         return [data, vector, vector], [data], [vector, vector]
 
+    def infer_storage_type(self, in_stype: list[str]) -> tuple[list, list, list]:
+        return _dense_unless_known(in_stype), ["default"], ["default"] * 2
+
+    def infer_storage_type_backward(self, *stypes: list[str]) -> list[list[str]]:
+        return list(map(_dense_unless_known, stypes))
+
     def declare_backward_dependency(
         self, out_grad: list[int], in_data: list[int], out_data: list[int]
     ) -> list["_Dependency"]:
@@ -120,7 +127,7 @@ class _BatchNorm(mx.operator.CustomOp):
         out_data: list[NDArray],
         aux: list[NDArray],
     ) -> None:
-        x, gamma, beta = in_data
+        x, gamma, beta = _dense(in_data[0]), *in_data[1:]
         self._channels = channels = Channels.of(x, self._options.axis, self._ndim)
         self._is_train = is_train
         with np.errstate(all="ignore"):
@@ -142,7 +149,7 @@ class _BatchNorm(mx.operator.CustomOp):
         in_grad: list[NDArray],
         aux: list[NDArray],
     ) -> None:
-        x, dy = in_data[0], out_grad[0]
+        x, dy = _dense(in_data[0]), _dense(out_grad[0])
         channels = Channels.of(x, self._options.axis, self._ndim)  # the layout may be another now
         with np.errstate(all="ignore"):
             own = channels.sums(dy, np.zeros_like(self._mean), x, self._mean)
@@ -192,6 +199,18 @@ class _BatchNorm(mx.operator.CustomOp):
         updated = _updated([self._channels.read(array) for array in running], total)
         for array, values in zip(running, updated, strict=True):
             self._channels.write(array, values)
+
+
+def _dense_unless_known(stypes: list[str]) -> list[str]:
+    return ["default" if stype == "undefined" else stype for stype in stypes]
+
+
+def _dense(array: NDArray) -> NDArray:
+    """MXNet's operator, too, works on a dense copy of a sparse array."""
+    if classic(array).stype != "default":  # in backward, a sparse one has the dense class
+        array = classic(array).tostype("default")
+        array.wait_to_read()
+    return array
 
 
 def _updated(running: Sequence[np.ndarray], total: np.ndarray) -> np.ndarray:
