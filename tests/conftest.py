@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import secrets
+import signal
 import sys
 import time
 
@@ -25,6 +26,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.ge
 
 # Two tests run at once, and idle OpenMP threads would spin on the cores that the other needs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Under a shell's `&`, SIGINT is ignored, and the processes that tests interrupt would inherit that.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # The tests may themselves run under a scheduler, whose job they must neither join nor touch.
 _SCHEDULERS = ("SLURM", "SBATCH_", "SALLOC_", "SRUN_", "SQUEUE_", "SCANCEL_", "SINFO_")

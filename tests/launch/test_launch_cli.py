@@ -101,9 +101,7 @@ def test_a_dry_run_hides_a_password():
 def test_the_job_ends_with_its_launcher(number, status):
     script = "setsid sleep 60 & echo ready; wait"
     with subprocess.Popen(
-        [*HVDGLUON, "run", "-n", "2", "sh", "-c", script],
-        stdout=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # `pytest &` ignores it
+        [*HVDGLUON, "run", "-n", "2", "sh", "-c", script], stdout=subprocess.PIPE
     ) as launcher:
         assert all(b"ready" in launcher.stdout.readline() for _ in range(2))
         job = psutil.Process(launcher.pid).children(recursive=True)
@@ -167,8 +165,7 @@ def test_too_many_workers_are_refused():
 
 def test_ctrl_c_while_the_command_is_still_loading():
     code = """
-import os, signal, sys
-signal.signal(signal.SIGINT, signal.default_int_handler)
+import os, sys
 sys.addaudithook(lambda e, a: e == "import" and a[0] == "typer" and os.kill(os.getpid(), 2))
 from hvdgluon.cli import main
 main()"""
