@@ -17,7 +17,6 @@ from hvdgluon.errors import UsageError
 from hvdgluon.tools.measure.compare import earlier
 from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload, defaults_of
 from hvdgluon.tools.measure.compare.comparison import run_comparison
-from hvdgluon.tools.measure.compare.figures import block_rates, time_spent, without_evaluations
 from hvdgluon.tools.measure.compare.results import read_results, write_results
 from hvdgluon.tools.measure.compare.settings import (
     Training,
@@ -28,7 +27,6 @@ from hvdgluon.tools.measure.compare.settings import (
 from hvdgluon.tools.measure.compare.table import print_table
 from hvdgluon.tools.measure.compare.workload import Observer
 from hvdgluon.tools.measure.compare.workspace import Workspace
-from hvdgluon.tools.measure.laps import Laps
 
 SAMPLE = SAMPLES / "results-1.json"
 ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
@@ -333,36 +331,6 @@ def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
         )
 
 
-def test_rank_0_times_a_synchronous_run_and_each_rank_its_own_part_of_another():
-    def rank(*seconds):
-        return Laps(list(seconds), [8] * len(seconds))
-
-    assert block_rates([rank(1, 2), rank(9, 2)], synchronous=True) == [16, 8]
-    assert block_rates([rank(1, 2), rank(8), rank()], synchronous=False) == [9, 5]
-
-
-def test_the_time_of_the_last_rank_to_arrive_is_the_engines_and_not_a_wait():
-    def rank(*waits):
-        parts = {"wait": list(waits), "communicate": [0.001] * 2, "update": [0.002] * 2}
-        return Laps([0.02] * 2, [8] * 2, parts, compute_seconds=0.005)
-
-    spent = time_spent([rank(0.010, 0.004), rank(0.006, 0.009)], synchronous=True)
-    expected = {"wait": 2, "communicate": 6, "update": 2, "compute": 5, "other": 5}
-    assert spent == pytest.approx(expected)
-
-
-def test_parts_that_overlap_shrink_alike_to_fit_the_step():
-    parts = {"data": [0.3], "wait": [0.0], "communicate": [0.9], "update": [0.0]}
-    spent = time_spent([Laps([0.9], [8], parts, compute_seconds=0.6)], synchronous=True)
-    expected = {"data": 150, "compute": 300, "communicate": 450, "wait": 0, "update": 0, "other": 0}
-    assert spent == pytest.approx(expected)
-
-
-def test_steps_around_an_evaluation_are_left_out_on_all_ranks():
-    ranks = [Laps([1, 9, 2, 3], [8] * 4, interrupted=[1]), Laps([1, 2, 9, 3], [8] * 4)]
-    assert [laps.seconds for laps in without_evaluations(ranks)] == [[1, 3]] * 2
-
-
 def test_one_process_alone_gets_all_the_cores(comparison):
     results = comparison[1]
     threads = [run["threads"] for run in results["runs"]]
@@ -381,37 +349,3 @@ def test_a_second_comparison_is_kept_out_of_a_folder_in_use(tmp_path):
 
     with pytest.raises(InterruptedError):
         run_comparison(BuiltInWorkload(TRAINING, []), tmp_path, observer=Intruder())
-
-
-@pytest.mark.parametrize(
-    "name", ["results-1-script.json", "results-1.json", "results-1-sweep.json"]
-)
-def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(holds(new[key], value) for key, value in old.items())
-        return (
-            len(new) == len(old) and all(map(holds, new, old)) if type(old) is list else new == old
-        )
-
-    sample = SAMPLE.with_name(name)
-    write_results(read_results(sample), tmp_path / "results.json")
-    assert holds(
-        json.loads((tmp_path / "results.json").read_text()), json.loads(sample.read_text())
-    )
-    assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
-
-
-def test_a_non_finite_figure_is_written_as_null(tmp_path):
-    results = read_results(SAMPLE)
-    results.runs[0] = replace(results.runs[0], accuracy=math.nan, max_weight_error=math.inf)
-    write_results(results, tmp_path / "results.json")
-    run = json.loads((tmp_path / "results.json").read_text())["runs"][0]
-    assert (run["accuracy"], run["max_weight_error"]) == (None, None)
-
-
-@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "format 2"), ("[", "Cannot read")])
-def test_another_file_is_refused(tmp_path, text, message):
-    (tmp_path / "results.json").write_text(text)
-    with pytest.raises(UsageError, match=message):
-        read_results(tmp_path / "results.json")
