@@ -21,6 +21,12 @@ import ssh_lab
 RUN = [sys.executable, "-m", "hvdgluon", "run"]
 FIRST, SECOND, HUB = "198.18.0.1", "198.18.0.2", "198.18.0.254"
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+# It lingers after the first signal, so that a second one would show.
+SAVE_AT_EACH_SIGTERM = [
+    "sh",
+    "-c",
+    "trap 'echo saved; stop=1' TERM; echo ready; until [ $stop ]; do sleep 0.02; done; sleep 1",
+]
 
 TRAIN = """
 import os, pickle, sys

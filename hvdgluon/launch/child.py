@@ -105,7 +105,7 @@ class Child:
             self._read_spans(self._spool)
 
     def ask_to_stop(self) -> None:
-        """Send SIGTERM to the process alone."""
+        """Send SIGTERM to the process alone, unless its keeper already has."""
         with contextlib.suppress(BrokenPipeError):
             self._lifeline.write(ASK_TO_STOP)
 

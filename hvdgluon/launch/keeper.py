@@ -19,7 +19,7 @@ import sys
 import time
 
 GRACE_SECONDS = 2.0  # from SIGTERM to SIGKILL
-ASK_TO_STOP = b"T"  # the command alone gets SIGTERM, and may take its time
+ASK_TO_STOP = b"T"  # the command alone gets SIGTERM, once, and may take its time
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWNET = 0x40000000
 _CANNOT_EXECUTE = 126  # as in a shell
@@ -84,16 +84,22 @@ def _run(command: list[str], signals: int, blocks_sigterm: bool) -> int | None:
     except OSError as error:
         print(f"Cannot run {command[0]!r}: {error.strerror}.", file=sys.stderr)
         return _CANNOT_EXECUTE
+    withheld = {signal.SIGCHLD}
     # A fork of the launcher may hold the pipe open after its death, hence the second check.
     while os.getppid() == launcher:
         ready, _, _ = select.select([sys.stdin.fileno(), signals], [], [], 1.0)
+        numbers = list(os.read(signals, 256)) if signals in ready else []
         if sys.stdin.fileno() in ready:
             if os.read(sys.stdin.fileno(), 1) != ASK_TO_STOP:
                 break
-            os.kill(child, signal.SIGTERM)
-        for number in os.read(signals, 256) if signals in ready else b"":
-            if number != signal.SIGCHLD:
+            numbers.append(signal.SIGTERM)
+        for number in numbers:
+            if number not in withheld:
                 os.kill(child, number)
+            # One stop can come from the agent, the launcher and Slurm. A second SIGTERM would
+            # interrupt a handler that is saving.
+            if number == signal.SIGTERM:
+                withheld.add(signal.SIGTERM)
         if child in (statuses := _reap()):
             return statuses[child]
     return None

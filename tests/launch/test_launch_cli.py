@@ -11,6 +11,7 @@ from importlib.metadata import version
 
 import psutil
 import pytest
+from clusters import SAVE_AT_EACH_SIGTERM
 from paths import ROOT
 
 from hvdgluon.launch.keeper import GRACE_SECONDS
@@ -127,6 +128,17 @@ def test_the_servers_outlast_a_sigterm_so_that_workers_can_save():
         rest = launcher.stdout.read()
     assert launcher.returncode == 143
     assert b"every worker has left" in rest.partition(b"saved")[2]
+
+
+def test_a_stop_that_reaches_both_keeper_and_launcher_is_passed_on_once():
+    command = [*HVDGLUON, "run", "-n", "1", *SAVE_AT_EACH_SIGTERM]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as launcher:
+        assert b"ready" in launcher.stdout.readline()
+        [keeper] = psutil.Process(launcher.pid).children()
+        keeper.terminate()
+        assert b"saved" in launcher.stdout.readline()
+        launcher.terminate()
+        assert launcher.stdout.read() == b""
 
 
 def test_rank_zeros_bar_is_one_updating_line_on_a_terminal():

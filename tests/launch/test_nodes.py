@@ -11,6 +11,7 @@ from clusters import (
     FIRST,
     PIPES,
     RUN,
+    SAVE_AT_EACH_SIGTERM,
     SECOND,
     TRAIN,
     assert_promise_on_two_hosts,
@@ -86,8 +87,8 @@ def test_a_failure_fails_every_node(lab):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-def test_sigterm_on_any_node_lets_all_save(lab, rank):
-    nodes = both(lab, "sh", "-c", "trap 'echo saved; exit' TERM; echo ready; sleep 170 & wait")
+def test_sigterm_on_any_node_lets_all_save_once(lab, rank):
+    nodes = both(lab, *SAVE_AT_EACH_SIGTERM)
     assert all("ready" in node.stdout.readline() for node in nodes)
     nodes[rank].terminate()
     for result in map(finish, nodes):
