@@ -68,10 +68,6 @@ _HOMES = {
     "sync_batch_norm": "trainers.batch_norm.convert",
 }
 
-_RANKS = {"DMLC_ROLE", "HOROVOD_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK", "SLURM_STEP_ID"}
-if os.environ.keys() & _RANKS:
-    # Before init(): `sys.exit(main())` looks up sys.exit before main() runs.
-    import_module("hvdgluon.launch.exits").note_exit_status()
 if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
     import_module("hvdgluon.launch.outer.joining").report_early_failure_at_exit()
 

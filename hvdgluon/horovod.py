@@ -24,7 +24,11 @@ from hvdgluon.storage.codec import Labelled, read
 from hvdgluon.tensors.parameters import AroundDeferredInit
 from hvdgluon.trainers.broadcast import copy_parameters
 from hvdgluon.trainers.replicas import copy_from_root
-from hvdgluon.trainers.synchronous.conventions import HorovodTrainer, StockHabits, check_whole_job
+from hvdgluon.trainers.synchronous.conventions import (
+    HorovodTrainer,
+    StockCompatibleTrainer,
+    check_whole_job,
+)
 from kvstore import commands
 
 __all__ = [
@@ -242,7 +246,7 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
         AroundDeferredInit(parameter, partial(_then_broadcast, parameter, root_rank))
 
 
-class DistributedTrainer(StockHabits, HorovodTrainer):
+class DistributedTrainer(StockCompatibleTrainer, HorovodTrainer):
     """`step()` takes one rank's batch."""
 
 

@@ -1,12 +1,10 @@
 """At most one checkpoint is being written in the background, and its failure is never lost."""
 
-import atexit
 import os
-import sys
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from hvdgluon.launch.exits import exit_now
+from hvdgluon.launch.exits import finish_at_exit
 
 # The interpreter waits for this thread before it runs any exit handler.
 _writer = ThreadPoolExecutor(1, thread_name_prefix="hvdgluon-checkpoint")
@@ -14,8 +12,6 @@ _pending: list[tuple[int, Future]] = []
 
 
 def start(write: Callable[[], None]) -> None:
-    atexit.unregister(_report_at_exit)
-    atexit.register(_report_at_exit)  # last in, so it runs before the ranks wait for each other
     _pending.append((os.getpid(), _writer.submit(write)))
 
 
@@ -27,9 +23,4 @@ def finish() -> None:
             write.result()
 
 
-def _report_at_exit() -> None:
-    try:
-        finish()
-    except Exception as error:
-        print(f"The last checkpoint was not saved. {error}", file=sys.stderr)
-        exit_now(1)
+finish_at_exit(finish, "The last checkpoint was not saved. ")

@@ -3,11 +3,14 @@
 Every collective call waits for it first, so the engines never serve two threads at once.
 """
 
-import atexit
 import os
 import sys
 import threading
 from collections.abc import Callable
+
+from mxnet.ndarray import waitall
+
+from hvdgluon.launch.exits import finish_at_exit
 
 # The thread needs the interpreter for a moment at every message. At Python's usual 5 ms a turn, a
 # script that loads data in pure Python would leave the link idle.
@@ -22,6 +25,8 @@ _errors: list[BaseException] = []
 def start(work: Callable[[], None]) -> None:
     global _thread
     finish()
+    if _thread is None:
+        finish_at_exit(_finish_last_step, "The last step has failed. ")
     _idle.clear()
     _thread = threading.Thread(target=_run, args=([work],), name="hvdgluon-step", daemon=True)
     _thread.start()
@@ -36,6 +41,11 @@ def finish() -> None:
 
 def is_caller() -> bool:
     return threading.current_thread() is _thread
+
+
+def _finish_last_step() -> None:
+    finish()
+    waitall()  # raises for an operator of the step that has failed
 
 
 def _wait() -> None:
@@ -55,6 +65,5 @@ def _run(work: list[Callable[[], None]]) -> None:
         _idle.set()
 
 
-atexit.register(_wait)
 # At a fork MXNet waits for its operators, with the interpreter locked.
 os.register_at_fork(before=_wait)

@@ -24,6 +24,7 @@ from hvdgluon.comm.operator_sums import OperatorSums
 from hvdgluon.comm.sharing import Sharing
 from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.errors import JobError, UsageError
+from hvdgluon.launch.exits import LeftEarlyError, lost_peer_error
 from hvdgluon.storage import codec
 
 T = TypeVar("T")
@@ -117,7 +118,7 @@ class Group:
 
     def _disagreement(self, headers: Sequence[Header]) -> JobError:
         if any(header.call == _EXIT for header in headers):
-            self._ended = _early_exit(headers)
+            self._ended = _early_exit(headers, self.rank)
             return self._ended
         for number in sorted({header.subject for header in headers if header.flags & Flag.SENT}):
             self.members[number].discard_round()
@@ -250,10 +251,10 @@ def _describe(header: Header) -> str:
     return f"{header.call}({f'root {header.subject}' if header.subject else ''})"
 
 
-def _early_exit(headers: Sequence[Header]) -> JobError:
+def _early_exit(headers: Sequence[Header], own_rank: int) -> JobError:
     left = [rank for rank, header in enumerate(headers) if header.call == _EXIT]
     waiting = {rank: _describe(header) for rank, header in enumerate(headers) if rank not in left}
-    return JobError(
+    return (LeftEarlyError if own_rank in left else lost_peer_error)(
         f"The script ended on {name_ranks(left)} while the others waited for it "
         f"({by_rank(waiting)}). All ranks must make the same collective calls. If they have "
         "different numbers of batches, put the loop in `with trainer.join():`."

@@ -24,7 +24,7 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import outer_job
 from hvdgluon.launch.exits import leave_at_exit
 from hvdgluon.launch.outer import joining
-from hvdgluon.launch.outer.venue import find_venue
+from hvdgluon.launch.outer.endpoint import find_endpoint
 from hvdgluon.storage.codec import Labelled, read
 from hvdgluon.tensors.threads import limit_threads
 from kvstore.heap import keep_freed_memory
@@ -196,8 +196,8 @@ def _join(mode: str, timeout: float) -> Group:
 
 def _meet(outer: outer_job.OuterJob, watchdog: Watchdog) -> None:
     with watchdog.during("init"):  # MPI would wait for ever
-        venue = find_venue(outer, watchdog.timeout)
-    if threads := joining.join(outer, venue, host_identity(outer.node), watchdog.timeout):
+        endpoint = find_endpoint(outer, watchdog.timeout)
+    if threads := joining.join(outer, endpoint, host_identity(outer.node), watchdog.timeout):
         limit_threads(threads)
 
 

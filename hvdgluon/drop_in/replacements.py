@@ -8,14 +8,14 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from hvdgluon.drop_in.runner import when_imported
 from hvdgluon.errors import UsageError
+from hvdgluon.hooks import replace, when_imported
 from hvdgluon.launch.outer_job import engine
 
 THREE_LINES = """\
     import hvdgluon as hg
     trainer = hg.Trainer(...)    # in place of gluon.Trainer(...)
-    loader = hg.DataLoader(...)  # in place of gluon.data.DataLoader(...)"""
+    loader = hg.DataLoader(..., global_batch_size=N)  # in place of Gluon's, with batch_size=N"""
 
 
 class DropIn:
@@ -48,79 +48,49 @@ class DropIn:
     def _replace_in_mxnet(self) -> None:
         import mxnet as mx
 
-        create = mx.kv.create
+        replace(mx.kv, "create", self._create_store)
+        # The class stays, because scripts and libraries test and subclass it. Instances change.
+        replace(mx.gluon.Trainer, "__init__", self._build_trainer)
+        replace(mx.gluon.Trainer, "step", self._update_locally)
+        replace(mx.gluon.Trainer, "update", self._update_locally)
+        replace(mx.mod.Module, "update", self._update_locally)
+        replace(mx.gluon.contrib.nn.SyncBatchNorm, "hybrid_forward", _normalize_alone)
 
-        @functools.wraps(create)
-        def create_store(name: str = "local") -> Any:
-            if not _is_distributed(name):
-                return create(name)
-            from hvdgluon.drop_in.store import Store
+    def _create_store(self, create: Any, name: str = "local") -> Any:
+        if not _is_distributed(name):
+            return create(name)
+        from hvdgluon.drop_in.store import Store
 
-            self.engine = "horovod" if name.lower() == "horovod" else "kvstore"
-            return Store(name)
+        self.engine = "horovod" if name.lower() == "horovod" else "kvstore"
+        return Store(name)
 
-        mx.kv.create = create_store
-        self._replace_trainer(mx.gluon.Trainer)
-        self._guard(mx.mod.Module, "update")
-        self._replace_sync_batch_norm(mx.gluon.contrib.nn.SyncBatchNorm)
-
-    def _replace_sync_batch_norm(self, stock: Any) -> None:
-        """A trainer converts it. In a pass before that, it would wait for `num_devices`."""
-        forward = stock.hybrid_forward
-
-        @functools.wraps(forward)
-        def forward_alone(layer: Any, operators: Any, *args: Any, **options: Any) -> Any:
-            from hvdgluon.tensors.parameters import context_count
-            from hvdgluon.trainers.batch_norm.hooks import LayerForward, Operators
-
-            if not LayerForward.of(layer) and context_count(layer.gamma) == 1:
-                operators = Operators(operators, None)
-            return forward(layer, operators, *args, **options)
-
-        stock.hybrid_forward = forward_alone
-
-    def _replace_trainer(self, stock: Any) -> None:
-        """The class stays, for scripts and libraries test and subclass it. Instances change."""
+    def _build_trainer(self, build: Any, trainer: Any, *args: Any, **options: Any) -> None:
         import mxnet as mx
 
-        build = stock.__init__
+        if type(trainer) is not mx.gluon.Trainer:  # ours, or the script's own subclass
+            build(trainer, *args, **options)
+            return
+        from hvdgluon.drop_in.store import Store
+        from hvdgluon.drop_in.trainers import build_on_store
 
-        @functools.wraps(build)
-        def build_ours(trainer: Any, *args: Any, **options: Any) -> None:
-            if type(trainer) is not stock:  # ours, or the script's own subclass
-                return build(trainer, *args, **options)
-            from hvdgluon.drop_in.store import Store
-            from hvdgluon.drop_in.trainers import build_on_store
+        given = inspect.signature(build).bind(trainer, *args, **options)
+        given.apply_defaults()
+        _, params, optimizer, optimizer_params, store, compression, _ = given.args
+        store = mx.kv.create(store) if _is_distributed(store) else store
+        if isinstance(store, Store):
+            build_on_store(trainer, params, optimizer, optimizer_params, store, compression)
+        elif kind := self.trainer_for_one_process():
+            trainer.__class__ = kind
+            trainer.__init__(params, optimizer, optimizer_params)
+        else:
+            build(trainer, *args, **options)
 
-            given = inspect.signature(build).bind(trainer, *args, **options)
-            given.apply_defaults()
-            _, params, optimizer, optimizer_params, store, compression, _ = given.args
-            store = mx.kv.create(store) if _is_distributed(store) else store
-            if isinstance(store, Store):
-                build_on_store(trainer, params, optimizer, optimizer_params, store, compression)
-            elif kind := self.trainer_for_one_process():
-                trainer.__class__ = kind
-                trainer.__init__(params, optimizer, optimizer_params)
-            else:
-                build(trainer, *args, **options)
-            return None
-
-        stock.__init__ = build_ours
-        self._guard(stock, "step")
-        self._guard(stock, "update")
-
-    def _guard(self, owner: Any, method: str) -> None:
-        update = getattr(owner, method)
-
-        @functools.wraps(update)
-        def guarded(updater: Any, *args: Any, **options: Any) -> Any:
-            # A subclass that names a distributed store opens it only in its first step.
-            named = vars(updater).get("_kvstore_params", {}).get("kvstore")
-            if not _is_distributed(named):
-                self.before_local_update()
-            return update(updater, *args, **options)
-
-        setattr(owner, method, guarded)
+    def _update_locally(self, update: Any, updater: Any, *args: Any, **options: Any) -> Any:
+        # A subclass that names a distributed store opens it only in its first step.
+        named = vars(updater).get("_kvstore_params", {}).get("kvstore")
+        if not _is_distributed(named):
+            self.before_local_update()
+        return update(updater, *args, **options)
 
     def _replace_horovod(self) -> None:
         if engine() == "horovod":
@@ -136,7 +106,7 @@ class DropIn:
         if name.startswith("__") and name != "__all__":
             raise AttributeError(name)
         import hvdgluon.horovod as hvd
-        from hvdgluon.drop_in.trainers import DistributedTrainer
+        from hvdgluon.drop_in.trainers import DropInHorovodTrainer
 
         if name == "init":
 
@@ -146,7 +116,17 @@ class DropIn:
                 hvd.init(*args, **options)
 
             return init
-        return DistributedTrainer if name == "DistributedTrainer" else getattr(hvd, name)
+        return DropInHorovodTrainer if name == "DistributedTrainer" else getattr(hvd, name)
+
+
+def _normalize_alone(forward: Any, layer: Any, operators: Any, *args: Any, **options: Any) -> Any:
+    """Until a trainer has converted Gluon's SyncBatchNorm, it would wait for `num_devices`."""
+    from hvdgluon.tensors.parameters import context_count
+    from hvdgluon.trainers.batch_norm.hooks import LayerForward, Operators
+
+    if not LayerForward.of(layer) and context_count(layer.gamma) == 1:
+        operators = Operators(operators, None)
+    return forward(layer, operators, *args, **options)
 
 
 def _is_distributed(store: Any) -> bool:

@@ -1,14 +1,11 @@
-"""Running a user's program in this process, as `python` would, and acting on its imports."""
+"""Running a user's program in this process, as `python` would."""
 
 import importlib.util
 import os
 import runpy
 import sys
-from collections.abc import Callable, Sequence
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from collections.abc import Sequence
 from types import FrameType, ModuleType
-from typing import Any
 
 from hvdgluon.errors import UsageError
 
@@ -53,38 +50,3 @@ def is_users(frame: FrameType) -> bool:
     spec = frame.f_globals.get("__spec__")  # unlike __name__, it tells which module is __main__
     package = spec.name.partition(".")[0] if spec else None
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
-
-
-def when_imported(name: str, action: Callable[[], None]) -> None:
-    """Run `action` right after the program has imported the package `name`.
-
-    Importing it earlier would ignore the environment variables that a script sets first. A package
-    that is not installed becomes an empty one.
-    """
-    if name in sys.modules:
-        action()
-    else:
-        sys.meta_path.insert(0, _AfterImport(name, action))
-
-
-class _AfterImport(MetaPathFinder, Loader):
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name = name
-        self._action = action
-        self._loader: Loader | None = None
-
-    def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if fullname != self._name:
-            return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (finder.find_spec(fullname, path, target) for finder in later)
-        spec = next(filter(None, found), None) or ModuleSpec(fullname, None, is_package=True)
-        self._loader, spec.loader = spec.loader, self
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        if self._loader is not None:
-            module.__loader__ = module.__spec__.loader = self._loader
-            self._loader.exec_module(module)
-        self._action()

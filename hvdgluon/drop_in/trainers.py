@@ -7,7 +7,7 @@ from hvdgluon.drop_in.store import Store
 from hvdgluon.errors import UsageError
 from hvdgluon.trainers.asynchronous.trainer import AsyncTrainer
 from hvdgluon.trainers.batch_norm.convert import convert_gluons_own
-from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer, StockHabits
+from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer, StockCompatibleTrainer
 
 
 class _ForUnchangedScript:
@@ -18,10 +18,10 @@ class _ForUnchangedScript:
         """A stock script never looks at `should_stop`, so SIGTERM must end it as before."""
 
 
-class DistributedTrainer(_ForUnchangedScript, horovod.DistributedTrainer): ...
+class DropInHorovodTrainer(_ForUnchangedScript, horovod.DistributedTrainer): ...
 
 
-class SynchronousStoreTrainer(_ForUnchangedScript, StockHabits, KVStoreTrainer): ...
+class SynchronousStoreTrainer(_ForUnchangedScript, StockCompatibleTrainer, KVStoreTrainer): ...
 
 
 class AsynchronousStoreTrainer(_ForUnchangedScript, AsyncTrainer): ...

@@ -12,7 +12,7 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch.failures import JobStoppedError, quote_lines
 from hvdgluon.launch.hostfile import HostEntry, parse_list
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 def discover_hosts(script: str, stop: threading.Event | None = None) -> list[HostEntry]:
@@ -65,13 +65,13 @@ def _run(script: str, stop: threading.Event | None) -> str:
 def _await_output(
     script: str, process: "subprocess.Popen[str]", stop: threading.Event | None
 ) -> tuple[str, str]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         if stop and stop.is_set():
             raise JobStoppedError("Stopped by SIGTERM while waiting for hosts.")
         with suppress(subprocess.TimeoutExpired):
             return process.communicate(timeout=0.2)
     raise UsageError(
-        f"The discovery script {script} took over {_PATIENCE_SECONDS} seconds. "
+        f"The discovery script {script} took over {_TIMEOUT_SECONDS} seconds. "
         "It should print the hosts and exit."
     )

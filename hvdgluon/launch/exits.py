@@ -1,20 +1,28 @@
 """Leaving a job: together when all went well, and at once when this process failed."""
 
 import atexit
+import ctypes
 import inspect
 import logging
 import multiprocessing
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from hvdgluon.errors import JobError
+from hvdgluon.hooks import replace
 
 LOST_A_PEER = 113
 """The status of a rank that fails because another has gone. The launcher does not blame it."""
+_SECONDS_TO_EXIT = 10
 _has_lost_a_peer = False
+
+
+class LeftEarlyError(JobError):
+    """This rank's script has ended while other ranks wait for it."""
 
 
 def lost_peer_error(message: str) -> JobError:
@@ -28,13 +36,17 @@ def exit_now(status: int) -> NoReturn:
     """End the process without the engines' exit handlers, which wait for the other ranks."""
     if _has_lost_a_peer and 0 < status < 128:
         status = LOST_A_PEER
+    _end_children_and_flush()
+    os._exit(status)
+
+
+def _end_children_and_flush() -> None:
     for child in multiprocessing.active_children():
         child.terminate()
     logging.shutdown()
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
-    os._exit(status)
 
 
 class _NotedExit(SystemExit):
@@ -51,36 +63,52 @@ class _NotedExit(SystemExit):
         return code
 
 
-def _noted_exit(status: Any = None, /) -> NoReturn:
+def _noted_exit(_: Any, status: Any = None, /) -> NoReturn:
     raise _NotedExit(status)
-
-
-def note_exit_status() -> None:
-    sys.exit = _noted_exit
-
-
-def exit_status() -> int:
-    """For an exit handler: the status with which the process is ending."""
-    return _NotedExit.final_status or _status_of_uncaught_error()
 
 
 def leave_at_exit(leave_together: Callable[[], None]) -> None:
     """Call it after the engine has started, so that it runs before the engine's handlers."""
-    pid = os.getpid()
 
     def leave() -> None:
-        if os.getpid() != pid:
-            return
-        if status := exit_status():
+        if status := _NotedExit.final_status or _status_of_uncaught_error():
             exit_now(status)
         try:
             leave_together()
-        except JobError as error:
+        except LeftEarlyError as error:
             print(error, file=sys.stderr)
+            _exit_alone(leave_together)
+
+    replace(sys, "exit", _noted_exit)
+    finish_at_exit(leave)
+
+
+def finish_at_exit(finish: Callable[[], None], failure: str = "") -> None:
+    """If `finish` raises, the process fails. Python ignores the errors of exit handlers."""
+    pid = os.getpid()
+
+    def run() -> None:
+        try:
+            if os.getpid() == pid:
+                finish()
+        except Exception as error:
+            print(f"{failure}{error}", file=sys.stderr)
             exit_now(1)
 
-    note_exit_status()
-    atexit.register(leave)
+    atexit.register(run)
+
+
+def _exit_alone(engine: object) -> None:
+    """Let Python end with its own status, which may be that of a SystemExit we have not seen.
+
+    The engines' exit handlers and destructors would wait for the other ranks, so none may run.
+    """
+    _end_children_and_flush()
+    libc = ctypes.CDLL(None)
+    libc.on_exit(libc["_exit"], None)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    atexit._clear()  # noqa: SLF001 (there is no public way)
+    signal.alarm(_SECONDS_TO_EXIT)
 
 
 def _status_of_uncaught_error() -> int:

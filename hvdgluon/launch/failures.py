@@ -54,7 +54,8 @@ class Exit:
 
     @property
     def lost_a_peer(self) -> bool:
-        in_stock_words = self.status != 0 and any(map(_LOST_PEER.search, self.last_lines))
+        has_crashed = self.status == 1 or self.status < 0  # any other status is the script's own
+        in_stock_words = has_crashed and any(map(_LOST_PEER.search, self.last_lines))
         return self.status == LOST_A_PEER or in_stock_words
 
 
@@ -141,7 +142,8 @@ def _accused_by(witness: Exit, slots: Sequence[Slot]) -> Exit | None:
     workers = {slot.rank: slot for slot in slots if slot.role == "worker"}
     last_words = "\n".join(witness.last_lines[-_LINES_OF_AN_ACCUSATION:])
     for pattern, deed in _ACCUSATIONS.items():
-        if (found := pattern.search(last_words)) and (slot := workers.get(int(found[1]))):
+        found = pattern.search(last_words)
+        if found and (slot := workers.get(int(found[1]))) and slot != witness.slot:
             return replace(witness, slot=slot, witness=witness.slot, deed=deed)
     return None
 

@@ -95,8 +95,8 @@ class _RunningJob:
                 return
             if limits.resize.is_set() and not self._exits:  # a job that is finishing may do so
                 self._stop_gracefully(limits.grace_seconds)
-            if deserter := self._find_deserter():
-                raise ProcessFailedError(deserter)
+            if early_exit := self._find_early_exit():
+                raise ProcessFailedError(early_exit)
             if time.monotonic() > limits.start + limits.timeout:
                 slots = [child.slot for child in running]
                 raise timed_out(limits.timeout, slots, running[0].last_lines)
@@ -136,7 +136,7 @@ class _RunningJob:
             self._poll()
         return find_culprit(self._exits, [child.slot for child in self._children])
 
-    def _find_deserter(self) -> Exit | None:
+    def _find_early_exit(self) -> Exit | None:
         """A process that exited with 0 although the others cannot finish without it."""
         finished = {ended.slot: ended for ended in self._exits}
         running = [child.slot for child in self._running]

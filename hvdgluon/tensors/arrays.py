@@ -112,7 +112,7 @@ class NetWeights:
                 first.copyto(classic(other))
 
 
-class Gradients:
+class DenseGradients:
     """Dense float32 CPU arrays, each with its index and its start in `flat`, in that order."""
 
     def __init__(self, items: Sequence[tuple[int, int, NDArray]], flat: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""Gluon blocks: their cached graphs, and stand-ins for their methods."""
+"""Gluon blocks and their cached graphs."""
 
 import functools
 import gc
@@ -104,27 +104,3 @@ def _rewritten(rewrite: Rewrite, graph: dict[str, Any]) -> dict[str, Any]:
     variables = [index for index, node in enumerate(nodes) if node["op"] == "null"]
     heads = [follow(*entry) for entry in graph["heads"]]
     return {"nodes": nodes, "arg_nodes": variables, "heads": heads, "attrs": graph.get("attrs", {})}
-
-
-class Hook:
-    """Stands in for one method of one parameter or block, where Gluon offers no hook.
-
-    A class and not a closure, so that in a deep copy of the net it acts on the copy.
-    """
-
-    method: str
-
-    def __init__(self, owner: Any) -> None:
-        self.owner = owner
-        vars(owner)[self.method] = self
-
-    @classmethod
-    def of(cls, owner: Any) -> Any:
-        """The hook of this kind that `owner` has, or None."""
-        return vars(owner).get(cls.method)
-
-    def remove(self) -> None:
-        vars(self.owner).pop(self.method, None)
-
-    def call_original(self, *args: Any, **options: Any) -> Any:
-        return getattr(type(self.owner), self.method)(self.owner, *args, **options)

@@ -9,7 +9,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
-from hvdgluon.tensors.arrays import Gradients, NetWeights, classic
+from hvdgluon.tensors.arrays import DenseGradients, NetWeights, classic
 from hvdgluon.tensors.layout import Bucket, Layout, Segment
 from hvdgluon.tensors.rows import SparseGradients
 from kvstore.native import as_ndarray
@@ -52,7 +52,7 @@ class GradientBuffer:
         }
         self._frozen: list[int] = []
         self._converted: dict[int, Segment] = {}
-        self._direct = Gradients([], flat)
+        self._direct = DenseGradients([], flat)
         self._copied_up_to = layout.length
 
     def attach(self) -> None:
@@ -65,7 +65,7 @@ class GradientBuffer:
         self._converted = {
             i: segments[i] for i in trainable if i in segments and not segments[i].spec.is_plain
         }
-        self._direct = Gradients(
+        self._direct = DenseGradients(
             [
                 (index, segment.start, parameters[index].list_grad()[0])
                 for index, segment in segments.items()

@@ -113,7 +113,7 @@ def _combine_voc(metric: Any, states: list[State]) -> None:
 
 
 @dataclass(frozen=True)
-class Rule:
+class MergeRule:
     """How to merge one class of metric."""
 
     settings: tuple[str, ...] = ()  # Attributes that all ranks must share.
@@ -138,31 +138,31 @@ class Rule:
         return sorted(vars(metric).keys() - known)
 
 
-def _coco_rule(settings: tuple[str, ...], *others: str) -> Rule:
+def _coco_rule(settings: tuple[str, ...], *others: str) -> MergeRule:
     others = ("_filename", "_cleanup", *others)
     shared = ("dataset", "_img_ids", "_results", "_coco_eval", "_cocomask")
-    return Rule(settings, others=others, combine=coco.combine, shared=shared)
+    return MergeRule(settings, others=others, combine=coco.combine, shared=shared)
 
 
 _MXNET = {
-    "Accuracy": Rule(("axis",)),
-    "CompositeEvalMetric": Rule(others=("metrics",)),
-    "CrossEntropy": Rule(("eps",)),
-    "CustomMetric": Rule(("name",), others=("_feval", "_allow_extra_outputs")),
-    "F1": Rule(("average",), ("metrics",), combine=_combine_f1, exporter=_export_binary),
-    "Loss": Rule(),
-    "MAE": Rule(),
-    "MCC": Rule(("_average",), ("_metrics",), combine=_combine_mcc, exporter=_export_binary),
-    "MSE": Rule(),
-    "NegativeLogLikelihood": Rule(("eps",)),
-    "PCC": Rule(counts=("k", "lcm", "gcm"), combine=_combine_pcc, exporter=_export_pcc),
-    "PearsonCorrelation": Rule(("average",), _MOMENTS, combine=_combine_pearson),
-    "Perplexity": Rule(("ignore_label", "axis")),
-    "RMSE": Rule(),
-    "TopKAccuracy": Rule(("top_k",)),
+    "Accuracy": MergeRule(("axis",)),
+    "CompositeEvalMetric": MergeRule(others=("metrics",)),
+    "CrossEntropy": MergeRule(("eps",)),
+    "CustomMetric": MergeRule(("name",), others=("_feval", "_allow_extra_outputs")),
+    "F1": MergeRule(("average",), ("metrics",), combine=_combine_f1, exporter=_export_binary),
+    "Loss": MergeRule(),
+    "MAE": MergeRule(),
+    "MCC": MergeRule(("_average",), ("_metrics",), combine=_combine_mcc, exporter=_export_binary),
+    "MSE": MergeRule(),
+    "NegativeLogLikelihood": MergeRule(("eps",)),
+    "PCC": MergeRule(counts=("k", "lcm", "gcm"), combine=_combine_pcc, exporter=_export_pcc),
+    "PearsonCorrelation": MergeRule(("average",), _MOMENTS, combine=_combine_pearson),
+    "Perplexity": MergeRule(("ignore_label", "axis")),
+    "RMSE": MergeRule(),
+    "TopKAccuracy": MergeRule(("top_k",)),
 }
 _GLUONCV = {
-    "accuracy.Accuracy": Rule(("axis", "ignore_labels")),
+    "accuracy.Accuracy": MergeRule(("axis", "ignore_labels")),
     "coco_detection.COCODetectionMetric": _coco_rule(
         ("_score_thresh",), "_current_id", "_data_shape", "_post_affine"
     ),
@@ -174,17 +174,19 @@ _GLUONCV = {
     "coco_keypoints.COCOKeyPointsMetric": _coco_rule(
         ("_in_vis_thresh",), "_recorded_ids", "_data_shape"
     ),
-    "heatmap_accuracy.HeatmapAccuracy": Rule(("axis", "ignore_labels", "hm_type", "threshold")),
-    "rcnn.MaskAccMetric": Rule(),
-    "rcnn.MaskFGAccMetric": Rule(),
-    "rcnn.RCNNAccMetric": Rule(),
-    "rcnn.RCNNL1LossMetric": Rule(),
-    "rcnn.RPNAccMetric": Rule(),
-    "rcnn.RPNL1LossMetric": Rule(),
-    "segmentation.SegmentationMetric": Rule(
+    "heatmap_accuracy.HeatmapAccuracy": MergeRule(
+        ("axis", "ignore_labels", "hm_type", "threshold")
+    ),
+    "rcnn.MaskAccMetric": MergeRule(),
+    "rcnn.MaskFGAccMetric": MergeRule(),
+    "rcnn.RCNNAccMetric": MergeRule(),
+    "rcnn.RCNNL1LossMetric": MergeRule(),
+    "rcnn.RPNAccMetric": MergeRule(),
+    "rcnn.RPNL1LossMetric": MergeRule(),
+    "segmentation.SegmentationMetric": MergeRule(
         ("nclass",), ("total_correct", "total_label", "total_inter", "total_union"), ("lock",)
     ),
-    "voc_detection.VOCMApMetric": Rule(
+    "voc_detection.VOCMApMetric": MergeRule(
         ("iou_thresh", "class_names", "num"),
         ("_n_pos", "_score", "_match"),
         combine=_combine_voc,
@@ -197,7 +199,7 @@ _RULES = {
 }
 
 
-def rule_for(metric: Any) -> Rule | None:
+def rule_for(metric: Any) -> MergeRule | None:
     """The rule of the metric's nearest known class."""
     names = (f"{kind.__module__}.{kind.__qualname__}" for kind in type(metric).__mro__)
     return next((_RULES[name] for name in names if name in _RULES), None)

@@ -11,8 +11,9 @@ from mxnet.gluon import Block, Parameter
 from mxnet.gluon.utils import shape_is_known
 from mxnet.ndarray import NDArray
 
+from hvdgluon.hooks import Hook
 from hvdgluon.storage.codec import read
-from hvdgluon.tensors.blocks import Hook, all_blocks
+from hvdgluon.tensors.blocks import all_blocks
 
 _GRADIENTS = operator.attrgetter("_grad")
 

@@ -8,7 +8,7 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from hvdgluon.tensors.blocks import Hook
+from hvdgluon.hooks import Hook
 from hvdgluon.tensors.parameters import whole_weight
 from kvstore.native import row_sparse
 

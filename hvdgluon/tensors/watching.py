@@ -10,6 +10,8 @@ from mxnet.base import _LIB, check_call
 from mxnet.gluon import Block, Parameter, Trainer
 from mxnet.ndarray import NDArray, register
 
+from hvdgluon.hooks import replace
+
 Listener = Callable[[set[str], list[NDArray], dict[str, Any], Any], None]
 """Takes an operator's names, its inputs, its attributes and its output."""
 
@@ -21,16 +23,17 @@ def listen_to_operators(listener: Listener) -> None:
         handle = ctypes.c_void_p()
         check_call(_LIB.NNGetOpHandle(name.encode(), ctypes.byref(handle)))
         names.setdefault(handle.value, set()).add(name)
-    invoke = register._imperative_invoke
 
-    def invoke_and_tell(handle: int, inputs: Any, keys: Any, values: Any, *rest: Any) -> Any:
+    def invoke_and_tell(
+        invoke: Any, handle: int, inputs: Any, keys: Any, values: Any, *rest: Any
+    ) -> Any:
         output = invoke(handle, inputs, keys, values, *rest)
         listener(
             names.get(handle, set()), list(inputs), dict(zip(keys, values, strict=True)), output
         )
         return output
 
-    register._imperative_invoke = invoke_and_tell
+    replace(register, "_imperative_invoke", invoke_and_tell)
 
 
 def hybridized_operators(net: Block) -> Iterator[tuple[str, dict[str, str]]]:

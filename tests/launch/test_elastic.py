@@ -109,7 +109,7 @@ def test_a_bad_discovery_script_is_named(tmp_path, body, message):
 @pytest.mark.parametrize("is_first_run", [True, False])
 def test_a_script_that_hangs_ends_with_the_job(tmp_path, monkeypatch, is_first_run):
     monkeypatch.setattr("hvdgluon.launch.elastic.POLL_SECONDS", 0)
-    monkeypatch.setattr("hvdgluon.launch.discovery._PATIENCE_SECONDS", math.inf)
+    monkeypatch.setattr("hvdgluon.launch.discovery._TIMEOUT_SECONDS", math.inf)
     stop, pid = threading.Event(), tmp_path / "pid"
     hang = f"echo $$ > {pid}.new; mv {pid}.new {pid}; exec sleep 170"
     if is_first_run:

@@ -18,7 +18,7 @@ from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import place
 from hvdgluon.launch.remote.connections import ProgramConnection
-from hvdgluon.launch.remote.link import Link
+from hvdgluon.launch.remote.link import AgentLink
 from hvdgluon.launch.remote.messages import SILENCE_SECONDS
 
 pytestmark = pytest.mark.timeout(60)
@@ -238,6 +238,6 @@ def test_an_agent_leaves_by_itself_while_a_fork_holds_its_input():
     host = HostEntry("localhost")
     connection = ProgramConnection(Cluster([host]), host)
     with open(os.dup(connection._stdin.fileno()), "wb"):
-        Link(connection, Output(None), threading.Event()).end()
+        AgentLink(connection, Output(None), threading.Event()).end()
         assert connection._process.wait(SILENCE_SECONDS - 2) == 0
     connection.close(had_processes=False, is_finished=True)

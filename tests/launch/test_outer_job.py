@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from redis_server import free_port, wait_until
 
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.launch.outer import meeting, network, venue
+from hvdgluon.launch.outer import endpoint, meeting, network
 from hvdgluon.launch.outer.user_key import user_key
 from hvdgluon.launch.outer_job import OuterJob, engine, mark_as_joined, outer_job
 
@@ -82,7 +82,7 @@ def test_the_innermost_launcher_describes_the_job(text, expected):
 def test_a_job_that_cannot_start_is_refused(monkeypatch, text, words):
     set_variables(monkeypatch, text)
     with pytest.raises(UsageError, match=words):
-        venue.find_venue(outer_job(), 1)
+        endpoint.find_endpoint(outer_job(), 1)
 
 
 @given(
@@ -122,7 +122,7 @@ def test_a_ranks_child_is_alone_unless_a_launcher_starts_it(monkeypatch, text):
     ],
 )
 def test_under_mpirun_the_leader_listens_where_the_others_reach_it(hosts, expected):
-    assert venue.choose_address([[*map(IPv4Interface, h.split())] for h in hosts]) == expected
+    assert endpoint.choose_address([[*map(IPv4Interface, h.split())] for h in hosts]) == expected
 
 
 @pytest.mark.parametrize("name", ["HOROVOD_GLOO_IFACE", "DMLC_INTERFACE"])
@@ -150,7 +150,7 @@ class Ranks(ThreadPoolExecutor):
         self.ports = [free_port() for _ in range(3)]
 
     def start(self, rank, size, identity="job", timeout=20):
-        place = venue.Venue(identity, "127.0.0.1", self.ports, rank == 0)
+        place = endpoint.Endpoint(identity, "127.0.0.1", self.ports, rank == 0)
         job, own = OuterJob("torchrun", rank, size), {"name": f"{identity} {rank}"}
         return self.submit(meeting.meet, job, place, own, lambda said: said[::-1], timeout)
 

@@ -128,7 +128,7 @@ def test_python_in_a_batch_script_is_alone_even_if_a_step_has_submitted_it(slurm
 
 @pytest.mark.parametrize(
     ("before", "words"),
-    [("", "Rank 1 failed before it joined"), ("hg.init()", "connection to another rank broke")],
+    [("", "Rank 1 ended before it joined"), ("hg.init()", "connection to another rank broke")],
     ids=["before init", "after init"],
 )
 def test_a_failed_task_ends_the_others(slurm, before, words):

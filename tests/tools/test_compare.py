@@ -25,7 +25,7 @@ from hvdgluon.tools.measure.compare.settings import (
     plan_runs,
 )
 from hvdgluon.tools.measure.compare.table import print_table
-from hvdgluon.tools.measure.compare.workload import Observer
+from hvdgluon.tools.measure.compare.workload import ProgressListener
 from hvdgluon.tools.measure.compare.workspace import Workspace
 
 SAMPLE = SAMPLES / "results-1.json"
@@ -338,7 +338,7 @@ def test_one_process_alone_gets_all_the_cores(comparison):
 
 
 def test_a_second_comparison_is_kept_out_of_a_folder_in_use(tmp_path):
-    class Intruder(Observer):
+    class Intruder(ProgressListener):
         def start(self, *_):
             second = compare("--epochs=1", "--out", str(tmp_path), cwd=tmp_path)
             assert (second.returncode, "Another comparison is writing" in second.stderr) == (

@@ -14,7 +14,8 @@ SAMPLE = SAMPLES / "results-1.json"
 
 
 @pytest.mark.parametrize(
-    "name", ["results-1-script.json", "results-1.json", "results-1-sweep.json"]
+    "name",
+    ["results-1-script.json", "results-1.json", "results-1-sweep.json", "45790d6/results.json"],
 )
 def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
     def holds(new, old):
@@ -24,7 +25,7 @@ def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
             len(new) == len(old) and all(map(holds, new, old)) if type(old) is list else new == old
         )
 
-    sample = SAMPLE.with_name(name)
+    sample = SAMPLES / name
     write_results(read_results(sample), tmp_path / "results.json")
     assert holds(
         json.loads((tmp_path / "results.json").read_text()), json.loads(sample.read_text())

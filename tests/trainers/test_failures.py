@@ -40,6 +40,8 @@ for step in range(100):
         ("kvstore", "raise KeyError('no such label')", 1, "no such label"),
         ("kvstore", "os.kill(os.getpid(), signal.SIGKILL)", -9, "SIGKILL"),
         ("kvstore", "early_exit(3)", 3, "status 3"),
+        ("kvstore", "sys.exit(4)", 4, "status 4"),
+        ("horovod", "raise SystemExit(5)", 5, "status 5"),
         ("horovod", "raise KeyError('no such label')", 1, "no such label"),
         ("horovod", "os.kill(os.getpid(), signal.SIGKILL)", -9, "SIGKILL"),
     ],
@@ -127,3 +129,31 @@ def test_sigterm_stops_all_ranks_at_one_step_and_the_grace_period_ends(capfd):
     with pytest.raises(ProcessFailedError, match=r"(?s)worker 1 .*status 143.*2 s after SIGTERM"):
         hg.spawn(stop_on_request, 2, env={"HVDGLUON_GRACE_SECONDS": "2"}, timeout=50)
     assert capfd.readouterr().out.count("stopped: True, after 4 steps") == 2
+
+
+FAILS_IN_ITS_LAST_STEP = """
+import sys, warnings
+stock_exit = sys.exit
+import hvdgluon as hg
+assert sys.exit is stock_exit
+from mxnet import autograd, gluon, nd
+
+warnings.simplefilter("error", RuntimeWarning)
+net = gluon.nn.Dense(2, in_units=3)
+net.initialize()
+trainer = hg.Trainer(net.collect_params(), "sgd")
+for x in (nd.ones((1, 3)), nd.ones((1, 3)), nd.ones((1, 3)) / 0):
+    with autograd.record():
+        loss = net(x)
+    loss.backward()
+    trainer.step(1)
+print("the script has ended")
+"""
+
+
+@pytest.mark.parametrize(("backend", "workers"), [("local", 1), ("horovod", 2), ("kvstore", 2)])
+def test_an_error_in_the_last_queued_step_fails_the_job(backend, workers):
+    script = FAILS_IN_ITS_LAST_STEP
+    spec = JobSpec([sys.executable, "-c", script], workers, backend, env={"HVDGLUON_OVERLAP": "1"})
+    with pytest.raises(ProcessFailedError, match=r"(?s)script has ended.*last step has failed"):
+        run_job(spec, output=lambda line: None, timeout=60)

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from async_models import SUM, Sums, assert_close, fit, optimizers, reference, seeded_mlp
 from conformance.world import backward, batches, mlp, weights
-from paths import TESTS
+from paths import SAMPLES
 from redis_server import free_port, primary, redis_server, serve_command, served, wait_until
 
 import hvdgluon as hg
@@ -303,10 +303,12 @@ def test_a_workers_checkpoint_moves_the_model_on_but_never_back(url, tmp_path):
         assert_close(fit(net, trainer, data[3:]), reference("adam", data))
 
 
-def test_stored_data_of_format_1_trains_on(server):
+@pytest.mark.parametrize("release", ["53bb248", "45790d6"])
+def test_stored_data_of_each_release_trains_on(server, release):
     """The sample holds a model after one push of 1, a queued push of 10, and a checkpoint."""
     url, client = f"{server[0]}#sample", server[1]
-    commands = json.loads(gzip.decompress((TESTS / "samples" / "redis-1.json.gz").read_bytes()))
+    commands = json.loads(gzip.decompress((SAMPLES / release / "redis.json.gz").read_bytes()))
+    client.flushdb()
     for key, command in commands.items():
         client.execute_command(*map(base64.b64decode, command))
         assert client.exists(key)

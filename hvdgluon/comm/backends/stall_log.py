@@ -6,7 +6,7 @@ from http.client import HTTPConnection
 
 from kvstore.client import Client
 
-_PATIENCE_SECONDS = 2
+_TIMEOUT_SECONDS = 2
 
 
 class StallLog:
@@ -32,7 +32,7 @@ class RendezvousStallLog(StallLog):
 
     def _request(self, method: str, rank: int, body: str | None = None) -> bytes:
         address, port = (os.environ[f"HOROVOD_GLOO_RENDEZVOUS_{part}"] for part in ("ADDR", "PORT"))
-        with closing(HTTPConnection(address, int(port), _PATIENCE_SECONDS)) as connection:
+        with closing(HTTPConnection(address, int(port), _TIMEOUT_SECONDS)) as connection:
             connection.request(method, f"/hvdgluon-waiting/{rank}", body)
             return connection.getresponse().read()
 

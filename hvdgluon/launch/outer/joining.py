@@ -10,11 +10,10 @@ from functools import partial
 
 from hvdgluon.cores import core_quota
 from hvdgluon.errors import HvdgluonError, JobError
-from hvdgluon.launch.exits import exit_status
 from hvdgluon.launch.outer import network
+from hvdgluon.launch.outer.endpoint import Endpoint, find_endpoint
 from hvdgluon.launch.outer.meeting import Message, meet
 from hvdgluon.launch.outer.user_key import user_key
-from hvdgluon.launch.outer.venue import Venue, find_venue
 from hvdgluon.launch.outer_job import OuterJob, outer_job
 from hvdgluon.launch.placement import Host, Slot, assign_hosts
 from hvdgluon.launch.remote.addresses import address_facing
@@ -26,7 +25,7 @@ _FAILURE_NOTICE_SECONDS = 15.0
 _has_met = False
 
 
-def join(job: OuterJob, venue: Venue, host: str, timeout: float) -> int | None:
+def join(job: OuterJob, endpoint: Endpoint, host: str, timeout: float) -> int | None:
     """Meet the other ranks, and set the variables that Horovod reads.
 
     `host` is equal for the ranks of one host. Returns this rank's share of its cores, or None if
@@ -34,20 +33,20 @@ def join(job: OuterJob, venue: Venue, host: str, timeout: float) -> int | None:
     """
     global _has_met
     requested = network.requested_address()
-    address = str(requested.ip) if requested else address_facing(venue.address)
+    address = str(requested.ip) if requested else address_facing(endpoint.address)
     if not (interface := address and network.interface_of(address)):
-        raise JobError(f"Rank {job.rank} has no route to the job's first host, {venue.address}.")
+        raise JobError(f"Rank {job.rank} has no route to the job's first host, {endpoint.address}.")
     # The key itself never travels. Ranks with different keys go without a secret.
-    key = os.environ.get(SECRET_VARIABLE) or venue.key or user_key()
+    key = os.environ.get(SECRET_VARIABLE) or endpoint.key or user_key()
     own = {
         "host": host,
         "address": address,
         "interface": interface,
         "cores": sorted(os.sched_getaffinity(0)),
-        "key": key and _derive(key, "fingerprint", venue.identity),
+        "key": key and _derive(key, "fingerprint", endpoint.identity),
     }
     _has_met = True
-    reply = meet(job, venue, own, partial(_answer, venue.address), timeout)
+    reply = meet(job, endpoint, own, partial(_answer, endpoint.address), timeout)
 
     variables = reply["variables"]
     os.environ.setdefault("NCCL_SOCKET_IFNAME", variables.pop("NCCL_SOCKET_IFNAME", interface))
@@ -60,18 +59,18 @@ def join(job: OuterJob, venue: Venue, host: str, timeout: float) -> int | None:
 
 
 def report_early_failure_at_exit() -> None:
-    """If this task of srun fails before init(), the others must hear of it: srun lets them wait."""
+    """If this task of srun ends before init(), the others must hear of it: srun lets them wait."""
     pid = os.getpid()
 
     def report() -> None:
         # Our launcher and its agents, which may be tasks too, never import MXNet.
-        if os.getpid() != pid or _has_met or not exit_status() or "mxnet" not in sys.modules:
+        if os.getpid() != pid or _has_met or "mxnet" not in sys.modules:
             return
         with suppress(HvdgluonError):
             if (job := outer_job()) and job.launcher == "srun":
-                error = f"Rank {job.rank} failed before it joined the job. See its own output."
-                venue = find_venue(job, _FAILURE_NOTICE_SECONDS)
-                meet(job, venue, {"error": error}, list, _FAILURE_NOTICE_SECONDS)
+                error = f"Rank {job.rank} ended before it joined the job. See its own output."
+                endpoint = find_endpoint(job, _FAILURE_NOTICE_SECONDS)
+                meet(job, endpoint, {"error": error}, list, _FAILURE_NOTICE_SECONDS)
 
     atexit.register(report)
 

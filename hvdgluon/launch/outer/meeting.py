@@ -15,7 +15,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from hvdgluon.errors import JobError
-from hvdgluon.launch.outer.venue import Venue
+from hvdgluon.launch.outer.endpoint import Endpoint
 from hvdgluon.launch.outer_job import ALONE_HINT, OuterJob
 
 Message = dict[str, Any]
@@ -26,7 +26,7 @@ _NOTICE_SECONDS = 30.0
 _LONGEST_LINE = 1 << 16
 
 
-class _Patience:
+class _Deadline:
     """Says once what this rank is waiting for, and raises when the time is up."""
 
     def __init__(self, job: OuterJob, timeout: float) -> None:
@@ -50,7 +50,7 @@ class _Patience:
 
 def meet(
     job: OuterJob,
-    venue: Venue,
+    endpoint: Endpoint,
     own: Message,
     answer: Callable[[list[Message]], list[Message]],
     timeout: float,
@@ -60,18 +60,20 @@ def meet(
     If a message has an "error", or a rank goes away, all ranks raise `JobError`.
     """
     own = own | {"rank": job.rank}
-    if venue.leads:
-        reply = _lead(job, venue, own, answer, _Patience(job, timeout))
+    if endpoint.leads:
+        reply = _lead(job, endpoint, own, answer, _Deadline(job, timeout))
     else:
-        reply = _attend(venue, own, _Patience(job, timeout))
+        reply = _attend(endpoint, own, _Deadline(job, timeout))
     if "error" in reply and "error" not in own:
         raise JobError(reply["error"])
     return reply
 
 
-def _attend(venue: Venue, own: Message, patience: _Patience) -> Message:
-    while not (connection := next(filter(None, (_call(venue, p) for p in venue.ports)), None)):
-        patience.check(f"the first rank, at {venue.address}:{venue.ports[0]}")
+def _attend(endpoint: Endpoint, own: Message, deadline: _Deadline) -> Message:
+    while not (
+        connection := next(filter(None, (_call(endpoint, p) for p in endpoint.ports)), None)
+    ):
+        deadline.check(f"the first rank, at {endpoint.address}:{endpoint.ports[0]}")
         time.sleep(_RETRY_SECONDS)
     received = b""
     with connection, suppress(ConnectionError):
@@ -82,17 +84,17 @@ def _attend(venue: Venue, own: Message, patience: _Patience) -> Message:
                     break
                 received += piece
                 continue
-            patience.check(f"the ranks that the first one, on {venue.address}, names")
+            deadline.check(f"the ranks that the first one, on {endpoint.address}, names")
         else:
             return dict(json.loads(received))
     return {"error": "The first rank went away during init(). Its own output says why."}
 
 
-def _call(venue: Venue, port: int) -> socket.socket | None:
+def _call(endpoint: Endpoint, port: int) -> socket.socket | None:
     """A connection to this job's leader, if that is who listens there."""
-    expected = _greeting(venue)
+    expected = _greeting(endpoint)
     with suppress(OSError), ExitStack() as stack:
-        connection = socket.create_connection((venue.address, port), _GREETING_SECONDS)
+        connection = socket.create_connection((endpoint.address, port), _GREETING_SECONDS)
         stack.enter_context(connection)
         with connection.makefile("rb", buffering=0) as stream:
             if stream.readline(len(expected)) == expected:
@@ -101,63 +103,63 @@ def _call(venue: Venue, port: int) -> socket.socket | None:
     return None
 
 
-def _listen(venue: Venue) -> socket.socket:
-    for port in venue.ports:
+def _listen(endpoint: Endpoint) -> socket.socket:
+    for port in endpoint.ports:
         try:
-            return socket.create_server((venue.address, port), backlog=socket.SOMAXCONN)
+            return socket.create_server((endpoint.address, port), backlog=socket.SOMAXCONN)
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
-                raise JobError(f"Cannot listen on {venue.address}: {error.strerror}.") from None
-        if twin := _call(venue, port):
+                raise JobError(f"Cannot listen on {endpoint.address}: {error.strerror}.") from None
+        if twin := _call(endpoint, port):
             twin.close()
             raise JobError(
-                f"Another process is already rank 0 at {venue.address}:{port}. Give each job a "
+                f"Another process is already rank 0 at {endpoint.address}:{port}. Give each job a "
                 "MASTER_PORT of its own, and each process its own RANK."
             )
-    raise JobError(f"All of the ports {list(venue.ports)} on {venue.address} are in use.")
+    raise JobError(f"All of the ports {list(endpoint.ports)} on {endpoint.address} are in use.")
 
 
 def _lead(
     job: OuterJob,
-    venue: Venue,
+    endpoint: Endpoint,
     own: Message,
     answer: Callable[[list[Message]], list[Message]],
-    patience: _Patience,
+    deadline: _Deadline,
 ) -> Message:
     with ExitStack() as stack:
-        guests = _Guests(job, venue, own, stack)
+        participants = _Participants(job, endpoint, own, stack)
         try:
-            with _listen(venue) as listener:
-                guests.await_all(listener, patience)
-            if guests.error:
-                replies = [{"error": guests.error}] * job.size
+            with _listen(endpoint) as listener:
+                participants.await_all(listener, deadline)
+            if participants.error:
+                replies = [{"error": participants.error}] * job.size
             else:
-                replies = answer([guests.messages[rank] for rank in range(job.size)])
+                replies = answer([participants.messages[rank] for rank in range(job.size)])
         except JobError as error:
-            for connection in guests.ranks:
-                _send(connection, {"error": guests.error or str(error)})
-            if guests.error:
-                return {"error": guests.error}
+            for connection in participants.ranks:
+                _send(connection, {"error": participants.error or str(error)})
+            if participants.error:
+                return {"error": participants.error}
             raise
-        for connection, rank in guests.ranks.items():
+        for connection, rank in participants.ranks.items():
             _send(connection, replies[rank])
         return replies[job.rank]
 
 
-class _Guests:
+class _Participants:
     """The ranks that have come to the leader. `error` is the first reason that the job is lost."""
 
     # After an error, ranks that are still on their way get this long to come and hear of it.
     _LINGER_SECONDS = 15.0
 
-    def __init__(self, job: OuterJob, venue: Venue, own: Message, stack: ExitStack) -> None:
+    def __init__(self, job: OuterJob, endpoint: Endpoint, own: Message, stack: ExitStack) -> None:
         self.messages = {job.rank: own}
         self.ranks: dict[socket.socket, int] = {}
         self.error: str | None = own.get("error")
-        self._size, self._venue, self._stack = job.size, venue, stack
+        self._size, self._endpoint, self._stack = job.size, endpoint, stack
         self._selector = stack.enter_context(selectors.DefaultSelector())
 
-    def await_all(self, listener: socket.socket, patience: _Patience) -> None:
+    def await_all(self, listener: socket.socket, deadline: _Deadline) -> None:
         self._selector.register(listener, selectors.EVENT_READ)
         last_well = time.monotonic()
         while missing := [str(rank) for rank in range(self._size) if rank not in self.messages]:
@@ -165,7 +167,7 @@ class _Guests:
                 last_well = time.monotonic()
             elif time.monotonic() - last_well > self._LINGER_SECONDS:
                 return
-            patience.check(f"rank{'s' * (len(missing) > 1)} {', '.join(missing)}")
+            deadline.check(f"rank{'s' * (len(missing) > 1)} {', '.join(missing)}")
             for key, _ in self._selector.select(_RETRY_SECONDS):
                 if key.fileobj is listener:
                     self._greet(listener)
@@ -175,7 +177,7 @@ class _Guests:
     def _greet(self, listener: socket.socket) -> None:
         with suppress(ConnectionError):
             connection = self._stack.enter_context(listener.accept()[0])
-            connection.sendall(_greeting(self._venue))
+            connection.sendall(_greeting(self._endpoint))
             self._selector.register(connection, selectors.EVENT_READ, (connection, bytearray()))
 
     def _hear(self, connection: socket.socket, received: bytearray) -> None:
@@ -211,8 +213,8 @@ class _Guests:
         return True
 
 
-def _greeting(venue: Venue) -> bytes:
-    return f"hvdgluon {venue.identity}\n".encode()
+def _greeting(endpoint: Endpoint) -> bytes:
+    return f"hvdgluon {endpoint.identity}\n".encode()
 
 
 def _send(connection: socket.socket, message: Message) -> None:

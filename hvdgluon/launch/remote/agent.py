@@ -133,7 +133,7 @@ class Agent:
         self._rendezvous = Rendezvous()
         self._slots: dict[str, Slot] = {}  # the whole job's, on the first host only
         self._finished: list[str] = []
-        self._deserter: Slot | None = None
+        self._early_exit: Slot | None = None
         self._stopped_at: float | None = None
 
     @property
@@ -170,7 +170,7 @@ class Agent:
             for child in exited:
                 slot, status = child.slot.name, child.status
                 self.launcher.send("exit", slot=slot, status=status, lines=child.last_lines)
-            self._report_deserter()
+            self._report_early_exit()
 
     def close(self) -> None:
         with closing(self._rendezvous):
@@ -255,10 +255,10 @@ class Agent:
     def _note_finished(self, slots: list[str]) -> None:
         self._finished = slots
 
-    def _report_deserter(self) -> None:
+    def _report_early_exit(self) -> None:
         finished = [self._slots[name] for name in self._finished]
         running = [slot for slot in self._slots.values() if slot not in finished]
-        deserter = self._rendezvous.abandoned_by(finished, running)
-        if deserter != self._deserter:
-            self._deserter = deserter
-            self.launcher.send("deserter", slot=deserter and deserter.name)
+        early_exit = self._rendezvous.abandoned_by(finished, running)
+        if early_exit != self._early_exit:
+            self._early_exit = early_exit
+            self.launcher.send("early_exit", slot=early_exit and early_exit.name)

@@ -19,7 +19,7 @@ from hvdgluon.launch.remote.transports import agent_command, cure_for_no_agent
 _MPIRUN_GAP_SECONDS = 0.1
 
 
-class Connection(ABC):
+class AgentConnection(ABC):
     """For one attempt of a job."""
 
     host: HostEntry
@@ -49,7 +49,7 @@ class Connection(ABC):
         """`is_finished` if the agent's last message of the attempt has been read."""
 
 
-class ProgramConnection(Connection):
+class ProgramConnection(AgentConnection):
     """The standard streams of ssh, mpirun or srun, or of an agent on this host."""
 
     def __init__(self, cluster: Cluster, host: HostEntry) -> None:
@@ -117,7 +117,7 @@ class ProgramConnection(Connection):
                 os.killpg(self._process.pid, number)
 
 
-def start_agents(cluster: Cluster, hosts: Sequence[HostEntry]) -> Iterator[Connection]:
+def start_agents(cluster: Cluster, hosts: Sequence[HostEntry]) -> Iterator[AgentConnection]:
     """One at a time, so that the caller can close those that came before a failure."""
     for index, host in enumerate(hosts):
         if index and cluster.launcher == "mpi":

@@ -17,7 +17,7 @@ from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.remote import handshake
 from hvdgluon.launch.remote.addresses import is_loopback, is_own, resolve
-from hvdgluon.launch.remote.connections import Connection
+from hvdgluon.launch.remote.connections import AgentConnection
 from hvdgluon.launch.remote.messages import encode
 from hvdgluon.launch.spec import JobSpec
 from hvdgluon.launch.supervisor import Limits
@@ -59,7 +59,7 @@ class Coordinator:
         self._has_waited = False
         threading.Thread(target=self._accept, daemon=True).start()
 
-    def connect(self, cluster: Cluster, hosts: Sequence[HostEntry]) -> Iterator[Connection]:
+    def connect(self, cluster: Cluster, hosts: Sequence[HostEntry]) -> Iterator[AgentConnection]:
         """Waits for these nodes. Any other is sent away. An elastic job waits only once."""
         with self._lock:
             self._wanted = {host.name for host in hosts}
@@ -143,7 +143,7 @@ class Coordinator:
         return None if name in self._wanted else JobError("The job goes on without this node.")
 
 
-class _NodeConnection(Connection):
+class _NodeConnection(AgentConnection):
     cure = "Its own output may say why."
 
     def __init__(self, host: HostEntry, node: socket.socket) -> None:

@@ -16,7 +16,7 @@ from hvdgluon.launch.spec import JobSpec
 SECRET_VARIABLE = "HVDGLUON_SECRET"
 _SHORTEST_SECRET = 16
 _WITHOUT_SECRET = b"none"
-_PATIENCE_SECONDS = 5
+_TIMEOUT_SECONDS = 5
 _LONGEST_GREETING = 1 << 12
 
 
@@ -70,10 +70,10 @@ def _framed(peer: socket.socket) -> Iterator[Connection]:
         (socket.TCP_NODELAY, 1),
         (socket.TCP_KEEPIDLE, 1),
         (socket.TCP_KEEPINTVL, 1),
-        (socket.TCP_USER_TIMEOUT, 1000 * _PATIENCE_SECONDS),
+        (socket.TCP_USER_TIMEOUT, 1000 * _TIMEOUT_SECONDS),
     ):
         peer.setsockopt(socket.IPPROTO_TCP, option, value)
-    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _PATIENCE_SECONDS, 0))
+    peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", _TIMEOUT_SECONDS, 0))
     with Connection(os.dup(peer.fileno())) as connection:
         yield connection
     peer.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, 0))

@@ -8,22 +8,22 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.failures import HOST_LOST, HostUnreachableError, quote_lines
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
-from hvdgluon.launch.remote.connections import Connection
+from hvdgluon.launch.remote.connections import AgentConnection
 from hvdgluon.launch.remote.messages import HEARTBEAT_SECONDS, Message, decode, encode
 
 _COMPLAINTS_KEPT = 25
 
 
-class Link:
+class AgentLink:
     """Call `poll` as `descriptors` become readable, then `close`.
 
     It sets `stop` if the host is told to stop, as Slurm's time limit does.
     """
 
-    def __init__(self, connection: Connection, output: Output, stop: threading.Event) -> None:
+    def __init__(self, connection: AgentConnection, output: Output, stop: threading.Event) -> None:
         self.host = connection.host
         self.children: dict[str, RemoteChild] = {}
-        self.deserter: str | None = None
+        self.early_exit: str | None = None
         self.clock_offset = 0.0  # the seconds by which the host's perf_counter is ahead of ours
         self.descriptors = [
             d for d in (connection.complaints, connection.messages) if d is not None
@@ -119,8 +119,8 @@ class Link:
         elif kind == "ended":
             self.descriptors.clear()
             self.end()
-        elif kind == "deserter":
-            self.deserter = message["slot"]
+        elif kind == "early_exit":
+            self.early_exit = message["slot"]
         elif kind == "progress":
             self._output.show_progress(self.children[message["slot"]].slot, message["text"])
         elif kind == "lines":
@@ -148,7 +148,7 @@ class Link:
 class RemoteChild:
     """What the supervisor sees of a process on another host."""
 
-    def __init__(self, slot: Slot, link: Link) -> None:
+    def __init__(self, slot: Slot, link: AgentLink) -> None:
         self.slot = slot
         self.status: int | None = None
         self.last_lines: list[str] = []

@@ -16,8 +16,8 @@ from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Host, Slot, assign_hosts, host_of_each_slot, place
 from hvdgluon.launch.remote.addresses import chosen_interface, is_loopback, resolve
-from hvdgluon.launch.remote.connections import Connection, start_agents
-from hvdgluon.launch.remote.link import Link, RemoteChild
+from hvdgluon.launch.remote.connections import AgentConnection, start_agents
+from hvdgluon.launch.remote.link import AgentLink, RemoteChild
 from hvdgluon.launch.remote.messages import Message
 from hvdgluon.launch.rendezvous import Rendezvous
 from hvdgluon.launch.spec import JobSpec
@@ -37,11 +37,12 @@ _FORWARDED = (
     "OMP_",
     "OPENBLAS_NUM_THREADS",
     "PS_",
+    "PYTHONHASHSEED",
     "PYTHONPATH",
 )
 
 
-Connect = Callable[[Cluster, Sequence[HostEntry]], Iterator[Connection]]
+Connect = Callable[[Cluster, Sequence[HostEntry]], Iterator[AgentConnection]]
 
 
 @contextmanager
@@ -98,10 +99,12 @@ def probe_hosts(
 
 @contextmanager
 def _linked(
-    connections: Iterator[Connection], lines: Output, stop: threading.Event
-) -> Iterator[list[Link]]:
+    connections: Iterator[AgentConnection], lines: Output, stop: threading.Event
+) -> Iterator[list[AgentLink]]:
     with ExitStack() as opened:
-        links = [opened.enter_context(closing(Link(each, lines, stop))) for each in connections]
+        links = [
+            opened.enter_context(closing(AgentLink(each, lines, stop))) for each in connections
+        ]
         for link in links:  # on the way out, all hosts start to end before we wait for any
             opened.callback(link.end)
         yield links
@@ -117,8 +120,8 @@ def _settings_for_agents(spec: JobSpec, cluster: Cluster) -> tuple[Message, dict
 
 
 class _RendezvousOnFirstHost(Rendezvous):
-    def __init__(self, link: Link, patience_seconds: float) -> None:
-        self.patience_seconds = patience_seconds
+    def __init__(self, link: AgentLink, timeout_seconds: float) -> None:
+        self.timeout_seconds = timeout_seconds
         self._link = link
         self._told = 0
 
@@ -126,13 +129,13 @@ class _RendezvousOnFirstHost(Rendezvous):
         if len(finished) > self._told:
             self._told = len(finished)
             self._link.send("finished", slots=[slot.name for slot in finished])
-        return next((slot for slot in finished if slot.name == self._link.deserter), None)
+        return next((slot for slot in finished if slot.name == self._link.early_exit), None)
 
 
 def _locate(
-    cluster: Cluster, interface: str | None, links: list[Link], stop: threading.Event
+    cluster: Cluster, interface: str | None, links: list[AgentLink], stop: threading.Event
 ) -> dict[HostEntry, Host]:
-    def ask(asked: list[Link], towards: str | None) -> dict[HostEntry, Host]:
+    def ask(asked: list[AgentLink], towards: str | None) -> dict[HostEntry, Host]:
         for link in asked:
             link.send(
                 "locate",
@@ -162,7 +165,7 @@ def _locate(
     }
 
 
-def _clock_offset(link: Link, stop: threading.Event) -> float:
+def _clock_offset(link: AgentLink, stop: threading.Event) -> float:
     """As NTP finds it: the host read its clock in the middle of the quickest round trip."""
     readings = []
     for _ in range(_CLOCK_READINGS):
@@ -190,8 +193,8 @@ def _check_addresses(hosts: list[Host]) -> None:
             )
 
 
-def _await_replies(links: Sequence[Link], stop: threading.Event) -> list[Message]:
-    replies: dict[Link, Message] = {}
+def _await_replies(links: Sequence[AgentLink], stop: threading.Event) -> list[Message]:
+    replies: dict[AgentLink, Message] = {}
     deadline = time.monotonic() + _REPLY_SECONDS
     while waiting := [link for link in links if link not in replies]:
         if stop.is_set():

@@ -15,12 +15,12 @@ from hvdgluon.errors import HvdgluonError
 from hvdgluon.launch import JobSpec, lab, run_job
 from hvdgluon.launch.spec import Backend
 from hvdgluon.tensors.kernel_build import load_kernel
-from hvdgluon.tools.doctor.finding import Finding
+from hvdgluon.tools.doctor.diagnosis import Diagnosis
 from hvdgluon.tools.doctor.gpus import examine_cuda_wheel, examine_gpus
 from hvdgluon.tools.install.commands import without_role
 from hvdgluon.tools.install.mxnet_wheel import import_cure
 
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _ENOUGH_SHARED_MEMORY = 256 << 20  # a container's default is 64 MiB
 
 _LIBRARY_CURES = {
@@ -39,9 +39,9 @@ _ENGINE_CURES: dict[Backend, str] = {
 }
 
 
-def examine() -> Iterator[Finding]:
+def examine() -> Iterator[Diagnosis]:
     """Findings, as they come."""
-    yield Finding("Python", True, f"{platform.python_version()} on {platform.platform()}")
+    yield Diagnosis("Python", True, f"{platform.python_version()} on {platform.platform()}")
     libraries = {finding.name: finding for finding in _libraries()}
     yield from libraries.values()
     yield from examine_cuda_wheel()
@@ -60,26 +60,26 @@ def examine() -> Iterator[Finding]:
     for engine in _ENGINE_CURES:
         needs = ("MXNet", "Horovod") if engine == "horovod" else ("MXNet",)
         if broken := [name for name in needs if not libraries[name].works]:
-            yield Finding(f"{engine} job", False, "not tried", f"Mend {broken[0]} first.", True)
+            yield Diagnosis(f"{engine} job", False, "not tried", f"Mend {broken[0]} first.", True)
         else:
             yield _job(engine, device)
 
 
-def _libraries() -> Iterator[Finding]:
+def _libraries() -> Iterator[Diagnosis]:
     command = _command("libraries.py")
     try:
         done = subprocess.run(
-            command, env=without_role(), capture_output=True, timeout=_PATIENCE_SECONDS
+            command, env=without_role(), capture_output=True, timeout=_TIMEOUT_SECONDS
         )
         output, ending = done.stdout, f"the importing process died with status {done.returncode}"
     except subprocess.TimeoutExpired as late:
-        output, ending = late.stdout or b"", f"no answer in {_PATIENCE_SECONDS} seconds"
+        output, ending = late.stdout or b"", f"no answer in {_TIMEOUT_SECONDS} seconds"
     rows = (json.loads(line) for line in output.splitlines() if line.startswith(b'["'))
     answers = {name: (works, detail) for name, works, detail in rows}
     for name, cure in _LIBRARY_CURES.items():
         works, detail = answers.get(name, (False, ending))
         cure = cure or import_cure(detail)
-        yield Finding(name, works, detail, cure, essential=name not in _OPTIONAL_LIBRARIES)
+        yield Diagnosis(name, works, detail, cure, essential=name not in _OPTIONAL_LIBRARIES)
 
 
 def _command(program: str) -> list[str]:
@@ -89,41 +89,41 @@ def _command(program: str) -> list[str]:
 
 def _attempt(
     name: str, action: Callable[[], object], success: str, cure: str, essential: bool = False
-) -> Finding:
+) -> Diagnosis:
     try:
         action()
     except HvdgluonError as error:
-        return Finding(name, False, str(error), cure, essential)
-    return Finding(name, True, success)
+        return Diagnosis(name, False, str(error), cure, essential)
+    return Diagnosis(name, True, success)
 
 
-def _shared_memory() -> Finding:
+def _shared_memory() -> Diagnosis:
     cure = (
         "Ranks of a host that find no room use the engine, which is slower. Enlarge it: "
         f"`docker run --shm-size 2g`, or `mount -o remount,size=2g {FOLDER}`."
     )
     if not os.access(FOLDER, os.W_OK):
-        return Finding(FOLDER, False, "missing or read-only", cure)
+        return Diagnosis(FOLDER, False, "missing or read-only", cure)
     free = shutil.disk_usage(FOLDER).free
-    return Finding(FOLDER, free >= _ENOUGH_SHARED_MEMORY, f"{free >> 20} MiB free", cure)
+    return Diagnosis(FOLDER, free >= _ENOUGH_SHARED_MEMORY, f"{free >> 20} MiB free", cure)
 
 
-def _program(name: str, version_flag: str, needed_by: str, package: str) -> Finding:
+def _program(name: str, version_flag: str, needed_by: str, package: str) -> Diagnosis:
     cure = f"Only {needed_by} needs it: apt install {package}"
     if not shutil.which(name):
-        return Finding(name, False, "not on PATH", cure)
+        return Diagnosis(name, False, "not on PATH", cure)
     try:
         done = subprocess.run(
-            [name, version_flag], capture_output=True, text=True, timeout=_PATIENCE_SECONDS
+            [name, version_flag], capture_output=True, text=True, timeout=_TIMEOUT_SECONDS
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        return Finding(name, False, str(error), cure)
+        return Diagnosis(name, False, str(error), cure)
     first_line = (done.stdout + done.stderr).strip().partition("\n")[0]
-    return Finding(name, done.returncode == 0, first_line, cure)
+    return Diagnosis(name, done.returncode == 0, first_line, cure)
 
 
-def _job(engine: Backend, device: str) -> Finding:
+def _job(engine: Backend, device: str) -> Diagnosis:
     spec = JobSpec([*_command("trial.py"), device], workers=2, backend=engine)
-    run = partial(run_job, spec, output=lambda line: None, timeout=_PATIENCE_SECONDS)
+    run = partial(run_job, spec, output=lambda line: None, timeout=_TIMEOUT_SECONDS)
     success = f"two ranks took the right step on the {device.upper()}"
     return _attempt(f"{engine} job", run, success, _ENGINE_CURES[engine], essential=True)

@@ -10,8 +10,9 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 
 from hvdgluon.comm.job import current_group, has_joined
 from hvdgluon.errors import UsageError
+from hvdgluon.hooks import Hook
 from hvdgluon.tensors import blocks, custom_op
-from hvdgluon.tensors.blocks import Hook, Node
+from hvdgluon.tensors.blocks import Node
 from hvdgluon.tensors.parameters import context_count
 from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true, layer_of
 
@@ -95,7 +96,7 @@ class _Load(Hook):
 
 def hook_save_and_load(block: Block) -> None:
     for hook in (_Save, _Load):
-        if hook.method not in vars(block):
+        if not hook.of(block):
             hook(block)
 
 

@@ -16,7 +16,7 @@ class _Window:
     batches: int = 0
 
 
-class _Claim(internals.BeforeNewTrainer):
+class _AddGradReq(internals.BeforeNewTrainer):
     """An accumulator's hold on a parameter. The next trainer of any kind ends it."""
 
     def __init__(self, parameter: Parameter, window: _Window, users_grad_req: str) -> None:
@@ -38,14 +38,14 @@ class _Claim(internals.BeforeNewTrainer):
 
 def users_grad_req(parameter: Parameter) -> str:
     """As it would be without accumulation."""
-    claim = _Claim.of(parameter)
-    return claim.users_grad_req if claim and parameter.grad_req == "add" else parameter.grad_req
+    hook = _AddGradReq.of(parameter)
+    return hook.users_grad_req if hook and parameter.grad_req == "add" else parameter.grad_req
 
 
 def set_users_grad_req(parameter: Parameter, grad_req: str) -> None:
     if grad_req != users_grad_req(parameter):
-        if claim := _Claim.of(parameter):
-            claim.remove()
+        if hook := _AddGradReq.of(parameter):
+            hook.remove()
         if "null" in (grad_req, parameter.grad_req):
             parameter.grad_req = grad_req
         else:
@@ -82,8 +82,8 @@ class Accumulator:
         for index, parameter in enumerate(self._parameters):
             if self.length > 1 and parameter.grad_req != "null" and index not in self._sparse:
                 self._make_add(index, parameter)
-            elif claim := _Claim.of(parameter):
-                claim.restore_grad_req()
+            elif hook := _AddGradReq.of(parameter):
+                hook.restore_grad_req()
 
     def add(self, sample_count: float) -> bool:
         """Count a batch. True if it fills the window."""
@@ -152,7 +152,7 @@ class Accumulator:
 
     def _make_add(self, index: int, parameter: Parameter) -> None:
         gradients = parameter.list_grad() if internals.is_initialized(parameter) else []
-        _Claim(parameter, self._window, users_grad_req(parameter))
+        _AddGradReq(parameter, self._window, users_grad_req(parameter))
         if parameter.grad_req == "write":
             sums.make_local(parameter)
             # What an earlier trainer has already used is not part of this window.

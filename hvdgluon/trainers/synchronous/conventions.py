@@ -72,7 +72,7 @@ class KVStoreTrainer(Trainer):
     _counting = CountingTotals()
 
 
-class StockHabits(Trainer):
+class StockCompatibleTrainer(Trainer):
     """What a script may rely on if it was written for a stock trainer.
 
     Deferred shapes and MXNet's generators are left to Gluon, so a seed gives the stock run. Rank

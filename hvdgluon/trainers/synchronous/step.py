@@ -247,7 +247,7 @@ class Step:
             # With 'write', a backward pass on any rank replaces the old gradient on all.
             adds = self._context.parameters[index].grad_req == "add"
             is_replaced = index in gradients.fresh and not adds
-            is_copy = index in held and not held[index].is_keeper
+            is_copy = index in held and not held[index].is_owner
             if is_replaced or (is_copy and index not in gradients.rewritten_sums):
                 left_out.append(index)
         return left_out
@@ -266,9 +266,9 @@ class Step:
         changed = set(self._layouts.trainable) - gradients.equal_sums
         self._strategy.buffer.publish(changed)
         self._strategy.buffer.weights.mark_used()  # so that a later backward pass is noticed
-        is_keeper = self._group.rank == decision.active[0]
+        is_owner = self._group.rank == decision.active[0]
         for index in changed:
-            sums.note_sum(self._context.parameters[index], is_keeper, index in gradients.to_update)
+            sums.note_sum(self._context.parameters[index], is_owner, index in gradients.to_update)
 
     def _update(self, decision: Decision, update: Update, sample_count: float) -> bool:
         context, call = self._context, decision.call

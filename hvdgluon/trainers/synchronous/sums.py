@@ -1,7 +1,7 @@
 """Gradient arrays that hold the global sum, as allreduce_grads() leaves them.
 
 Every rank then has a copy of one value, which a later sum over the ranks must count once. One rank
-is its keeper, and the others contribute zero. The record belongs to the parameter and not to a
+is its owner, and the others contribute zero. The record belongs to the parameter and not to a
 trainer, because another trainer may be the next to use the gradient.
 """
 
@@ -14,13 +14,13 @@ import mxnet as mx
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from hvdgluon.hooks import Hook
 from hvdgluon.tensors import parameters as internals
-from hvdgluon.tensors.blocks import Hook
 
 
 @dataclass
 class Sum:
-    is_keeper: bool
+    is_owner: bool
     is_unused: bool
     """Backward has contributed to it, and no update has used it yet."""
     first_array: NDArray
@@ -42,9 +42,9 @@ class _BeforeForward(Hook):
         return self.call_original(*args, **options)
 
 
-def note_sum(parameter: Parameter, is_keeper: bool, is_unused: bool) -> None:
+def note_sum(parameter: Parameter, is_owner: bool, is_unused: bool) -> None:
     first, adds = parameter.list_grad()[0], parameter.grad_req == "add"
-    _SUMS[parameter] = Sum(is_keeper, is_unused, first, first.copy() if adds else None)
+    _SUMS[parameter] = Sum(is_owner, is_unused, first, first.copy() if adds else None)
     if adds:
         _BeforeForward(parameter)
 
@@ -62,7 +62,7 @@ def sums_among(parameters: Sequence[Parameter]) -> dict[int, Sum]:
             forget(parameter)
         elif any(internals.freshness(parameter)):
             if known.added_to is not None:  # by a backward pass whose forward pass came earlier
-                for copy in arrays[known.is_keeper :]:
+                for copy in arrays[known.is_owner :]:
                     copy -= known.added_to.as_in_context(copy.ctx)
             forget(parameter)
         else:
@@ -78,12 +78,12 @@ def note_used(parameter: Parameter) -> None:
 
 
 def make_local(parameter: Parameter) -> None:
-    """Leave the sum on the keeper alone, so that the ranks' gradients add up to it again."""
+    """Leave the sum on the owner alone, so that the ranks' gradients add up to it again."""
     known = sums_among([parameter]).get(0)
     forget(parameter)
     if known:
         with mx.autograd.pause():
-            for copy in parameter.list_grad()[known.is_keeper :]:
+            for copy in parameter.list_grad()[known.is_owner :]:
                 internals.zero_array(copy)
         if known.is_unused:
             internals.mark_fresh(parameter)

@@ -22,7 +22,7 @@ from hvdgluon.tools.measure.check.loss_terms import Terms
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.trainers.base import check_sample_count
 from hvdgluon.trainers.statistics import is_statistic
-from hvdgluon.trainers.synchronous.conventions import StockHabits
+from hvdgluon.trainers.synchronous.conventions import StockCompatibleTrainer
 
 _HOROVOD_MODULES = ("horovod.mxnet", "hvdgluon.horovod")
 
@@ -101,7 +101,7 @@ class TrainerLog:
         """Before the first update."""
         self.is_at_first_update = False
         trainer = self._trainer
-        copies_later = isinstance(trainer, StockHabits) or not (
+        copies_later = isinstance(trainer, StockCompatibleTrainer) or not (
             isinstance(trainer, hg.Trainer) or watching.is_stock_horovod(trainer)
         )
         return {

@@ -19,11 +19,11 @@ from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.compare.figures import figures_of
 from hvdgluon.tools.measure.compare.results import EpochResult, Results, RunResult
 from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, Training, warm_up_steps
-from hvdgluon.tools.measure.compare.workload import Observer, Workload
+from hvdgluon.tools.measure.compare.workload import ProgressListener, Workload
 from hvdgluon.tools.measure.compare.workspace import (
     EPOCH_DONE,
-    Orders,
     RankReport,
+    TrainingOrders,
     Workspace,
     initial_weights_file,
 )
@@ -126,22 +126,26 @@ class BuiltInWorkload(Workload):
             f"batch. {outcome}"
         ]
 
-    def plan(self, observer: Observer) -> Results:
+    def plan(self, observer: ProgressListener) -> Results:
         observer.say(self._data_summary)
         return self._planned
 
-    def prepare_reference(self, folder: Path, observer: Observer) -> None:
+    def prepare_reference(self, folder: Path, observer: ProgressListener) -> None:
         try:
-            self._train(Orders(self._training, REFERENCE, only_weights=True), folder, Observer())
+            self._train(
+                TrainingOrders(self._training, REFERENCE, only_weights=True),
+                folder,
+                ProgressListener(),
+            )
         except HvdgluonError as error:
             observer.say(f"No weight errors, for the reference failed: {error}")
 
     def measure(
-        self, run: Contender, folder: Path, observer: Observer, trace: Trace | None = None
+        self, run: Contender, folder: Path, observer: ProgressListener, trace: Trace | None = None
     ) -> RunResult:
         training, workspace = self._training, Workspace(folder)
         try:
-            self._train(Orders(training, run), folder, observer, trace)
+            self._train(TrainingOrders(training, run), folder, observer, trace)
             reports = [workspace.read_report(rank) for rank in range(run.workers)]
         except HvdgluonError as error:
             return RunResult(**asdict(run), error=str(error))
@@ -158,7 +162,11 @@ class BuiltInWorkload(Workload):
         )
 
     def _train(
-        self, orders: Orders, folder: Path, observer: Observer, trace: Trace | None = None
+        self,
+        orders: TrainingOrders,
+        folder: Path,
+        observer: ProgressListener,
+        trace: Trace | None = None,
     ) -> None:
         run, workspace = orders.run, Workspace(folder)
         workspace.write_orders(orders)

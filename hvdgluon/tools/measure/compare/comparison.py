@@ -12,7 +12,7 @@ from hvdgluon.launch.trace.file import TraceFile, open_trace
 from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.compare import earlier
 from hvdgluon.tools.measure.compare.results import REPORT_FILE, RESULTS_FILE, Results, write_results
-from hvdgluon.tools.measure.compare.workload import Observer, Workload
+from hvdgluon.tools.measure.compare.workload import ProgressListener, Workload
 from hvdgluon.tools.measure.contenders import REFERENCE
 
 
@@ -21,7 +21,7 @@ def run_comparison(
     out: Path,
     *,
     fresh: bool = False,
-    observer: Observer | None = None,
+    observer: ProgressListener | None = None,
     trace: Path | None = None,
 ) -> Results:
     """Measure the reference and the workload's runs, rewriting `out/results.json` as each ends.
@@ -29,7 +29,7 @@ def run_comparison(
     Unless `fresh`, runs that the file already holds are kept and not measured again. The
     file `trace` gets the spans of those that are measured.
     """
-    observer = observer or Observer()
+    observer = observer or ProgressListener()
     parent = workload.folder_parent()
     with tempfile.TemporaryDirectory(prefix="hvdgluon-compare-", dir=parent) as name:
         workload.validate(Path(name))
@@ -43,7 +43,7 @@ def _measure_all(
     folder: Path,
     out: Path,
     fresh: bool,
-    observer: Observer,
+    observer: ProgressListener,
     trace: TraceFile | None,
 ) -> Results:
     results, path = workload.plan(observer), out / RESULTS_FILE

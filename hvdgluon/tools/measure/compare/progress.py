@@ -7,11 +7,11 @@ from rich import progress
 from rich.console import Console
 
 from hvdgluon.tools.measure.compare.results import RunResult
-from hvdgluon.tools.measure.compare.workload import Observer
+from hvdgluon.tools.measure.compare.workload import ProgressListener
 from hvdgluon.tools.measure.contenders import Contender
 
 
-class _Shown(Observer):
+class _Shown(ProgressListener):
     def __init__(self, bar: progress.Progress, epochs: int) -> None:
         self._bar, self._epochs = bar, epochs
         self._task = bar.add_task("preparing", total=None)
@@ -37,7 +37,7 @@ class _Shown(Observer):
 
 
 @contextmanager
-def shown_progress(epochs: int) -> Iterator[Observer]:
+def shown_progress(epochs: int) -> Iterator[ProgressListener]:
     console = Console(stderr=True, markup=False, emoji=False, highlight=False)
     bar = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

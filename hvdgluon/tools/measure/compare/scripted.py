@@ -10,7 +10,7 @@ from hvdgluon.tools.measure.check.runs import check_script
 from hvdgluon.tools.measure.compare.figures import figures_of
 from hvdgluon.tools.measure.compare.results import Results, RunResult
 from hvdgluon.tools.measure.compare.settings import Script
-from hvdgluon.tools.measure.compare.workload import Observer, Workload
+from hvdgluon.tools.measure.compare.workload import ProgressListener, Workload
 from hvdgluon.tools.measure.contenders import Contender
 from hvdgluon.tools.measure.laps import Laps
 from hvdgluon.tools.measure.script.job import check_command, watch
@@ -24,7 +24,7 @@ class ScriptWorkload(Workload):
         self._script = script
         self._about = About()
 
-    def plan(self, observer: Observer) -> Results:
+    def plan(self, observer: ProgressListener) -> Results:
         observer.say("Checking the script, at one rank and at two.")
         script = self._script
         outcome, about = check_script(
@@ -61,7 +61,7 @@ class ScriptWorkload(Workload):
         )
 
     def measure(
-        self, run: Contender, folder: Path, observer: Observer, trace: Trace | None = None
+        self, run: Contender, folder: Path, observer: ProgressListener, trace: Trace | None = None
     ) -> RunResult:
         script, about = self._script, self._about
         is_plain = about.written_for == "one process"

@@ -16,7 +16,7 @@ from hvdgluon.tools.measure.contenders import Contender
 from hvdgluon.tools.measure.laps import BLOCKS
 
 
-class Observer:
+class ProgressListener:
     """Is told how a comparison goes. This one stays silent."""
 
     def say(self, text: str) -> None: ...
@@ -61,16 +61,16 @@ class Workload(ABC):
         """Raise for bad input, before anything is written to the output folder."""
 
     @abstractmethod
-    def plan(self, observer: Observer) -> Results:
+    def plan(self, observer: ProgressListener) -> Results:
         """Results without runs. It may change `runs` to suit the workload."""
 
     @abstractmethod
     def measure(
-        self, run: Contender, folder: Path, observer: Observer, trace: Trace | None = None
+        self, run: Contender, folder: Path, observer: ProgressListener, trace: Trace | None = None
     ) -> RunResult:
         """Never raises for the run's own failure: the result's `error` holds the reason."""
 
-    def prepare_reference(self, folder: Path, observer: Observer) -> None:  # noqa: B027 (optional)
+    def prepare_reference(self, folder: Path, observer: ProgressListener) -> None:  # noqa: B027 (optional)
         """The reference's result is kept from earlier, and other runs are about to be measured."""
 
     def threads_of(self, run: Contender) -> int:

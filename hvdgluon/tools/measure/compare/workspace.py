@@ -17,7 +17,7 @@ EPOCH_DONE = "hvdgluon compare: epoch done"
 
 
 @dataclass(frozen=True)
-class Orders:
+class TrainingOrders:
     training: Training
     run: Contender
     only_weights: bool = False
@@ -44,12 +44,12 @@ class Workspace:
         """Shared by the runs of a comparison, whose folders are siblings."""
         return initial_weights_file(self.folder.parent)
 
-    def write_orders(self, orders: Orders) -> None:
+    def write_orders(self, orders: TrainingOrders) -> None:
         (self.folder / "orders.json").write_text(json.dumps(asdict(orders)))
 
-    def read_orders(self) -> Orders:
+    def read_orders(self) -> TrainingOrders:
         found = json.loads((self.folder / "orders.json").read_text())
-        return Orders(
+        return TrainingOrders(
             Training(**found["training"]), Contender(**found["run"]), found["only_weights"]
         )
 
@@ -66,7 +66,7 @@ class Workspace:
     def read_weights(self, rank: int) -> np.ndarray:
         return np.load(self.folder / f"weights-{rank}.npy")
 
-    def is_complete(self, orders: Orders) -> bool:
+    def is_complete(self, orders: TrainingOrders) -> bool:
         """Whether every rank has written the last file that the orders ask for."""
         last = "weights-*.npy" if orders.only_weights else "report-*.json"
         return len(list(self.folder.glob(last))) == orders.run.workers

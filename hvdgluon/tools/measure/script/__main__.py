@@ -5,7 +5,8 @@ import traceback
 from typing import TYPE_CHECKING
 
 from hvdgluon.drop_in.replacements import DropIn
-from hvdgluon.drop_in.runner import Program, when_imported
+from hvdgluon.drop_in.runner import Program
+from hvdgluon.hooks import when_imported
 from hvdgluon.launch.exits import exit_now
 from hvdgluon.tools.measure.script.protocol import Enough, Orders, Reporter
 
@@ -19,9 +20,9 @@ class _WatchedDropIn(DropIn):
         self._orders = orders
 
     def trainer_for_one_process(self) -> type | None:
-        from hvdgluon.drop_in.trainers import DistributedTrainer
+        from hvdgluon.drop_in.trainers import DropInHorovodTrainer
 
-        return DistributedTrainer if self._orders.replaces == "all" else None
+        return DropInHorovodTrainer if self._orders.replaces == "all" else None
 
     def before_local_update(self) -> None:
         if self._orders.contender.workers > 1:

@@ -1,6 +1,5 @@
 """Following a script's forward passes and updates, whichever trainer it uses."""
 
-import functools
 import math
 import threading
 from abc import ABC, abstractmethod
@@ -15,6 +14,7 @@ from mxnet.ndarray import NDArray
 import hvdgluon as hg
 from hvdgluon.comm.job import has_joined
 from hvdgluon.drop_in.replacements import DropIn
+from hvdgluon.hooks import replace
 from hvdgluon.launch.exits import exit_now
 from hvdgluon.tensors.parameters import is_initialized
 from hvdgluon.tensors.watching import parameters_of
@@ -26,15 +26,14 @@ from hvdgluon.trainers.base import BaseTrainer
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls from the main thread become `wrapper(original, *arguments)`."""
-    original, main_thread = getattr(owner, name), threading.main_thread().ident
+    main_thread = threading.main_thread().ident
 
-    @functools.wraps(original)
-    def wrapped(*args: Any, **options: Any) -> Any:
+    def in_main_thread(original: Any, *args: Any, **options: Any) -> Any:
         if threading.get_ident() != main_thread:
             return original(*args, **options)
         return wrapper(original, *args, **options)
 
-    setattr(owner, name, wrapped)
+    replace(owner, name, in_main_thread)
 
 
 class Watcher(ABC):
@@ -53,7 +52,7 @@ class Watcher(ABC):
         self._lead: gluon.Trainer | None = None
         self._since_lead: list[gluon.Trainer] = []
         self._finished = False
-        self._watch_blocks()
+        around(gluon.Block, "__call__", self._note_block)
         around(autograd, "set_recording", self._set_recording)
         around(autograd, "backward", self._backward)
         around(NDArray, "backward", self._backward)
@@ -110,26 +109,19 @@ class Watcher(ABC):
         )
         self.reporter.send("about", **asdict(about))
 
-    def _watch_blocks(self) -> None:
-        """Not through `around`, because every layer of a net that is not hybridized passes here."""
-        call, main_thread = gluon.Block.__call__, threading.main_thread().ident
-
-        @functools.wraps(call)
-        def watched(block: gluon.Block, *inputs: Any) -> Any:
-            if self.in_block or threading.get_ident() != main_thread:
-                return call(block, *inputs)
-            if not isinstance(block, gluon.loss.Loss):
-                if self.is_recording:
-                    self.samples.note_input(inputs)
-                else:
-                    self.on_inference()
-            self.in_block = True
-            try:
-                return call(block, *inputs)
-            finally:
-                self.in_block = False
-
-        gluon.Block.__call__ = watched
+    def _note_block(self, call: Any, block: gluon.Block, *inputs: Any) -> Any:
+        if self.in_block:
+            return call(block, *inputs)
+        if not isinstance(block, gluon.loss.Loss):
+            if self.is_recording:
+                self.samples.note_input(inputs)
+            else:
+                self.on_inference()
+        self.in_block = True
+        try:
+            return call(block, *inputs)
+        finally:
+            self.in_block = False
 
     def _set_recording(self, set_recording: Callable[[bool], bool], is_recording: bool) -> bool:
         self.is_recording = is_recording

@@ -25,7 +25,7 @@ _SCONTROL_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Venue:
+class Endpoint:
     """The leader listens at `address`, on the first free one of `ports`.
 
     `key` is a secret that the launcher's own channel has brought to all ranks, if it has one.
@@ -38,7 +38,7 @@ class Venue:
     key: str | None = None
 
 
-def find_venue(job: OuterJob, timeout: float) -> Venue:
+def find_endpoint(job: OuterJob, timeout: float) -> Endpoint:
     if job.launcher == "srun":
         return _under_slurm(job)
     if job.launcher == "mpirun":
@@ -56,7 +56,7 @@ def _ports_of(identity: str) -> list[int]:
     return random.Random(identity).sample(_PORTS, _PORT_CHOICES)
 
 
-def _under_slurm(job: OuterJob) -> Venue:
+def _under_slurm(job: OuterJob) -> Endpoint:
     """The first task of the first node leads. Slurm need not put rank 0 there."""
     try:
         nodes = expand_list(os.environ["SLURM_STEP_NODELIST"])
@@ -69,7 +69,7 @@ def _under_slurm(job: OuterJob) -> Venue:
         peer = _node_address(nodes[-1])
         address = address if is_loopback(peer) else address_facing(peer) or address
     leads = on_first and read_number(os.environ, "SLURM_LOCALID") == 0
-    return Venue(job.identity(), address, _ports_of(job.identity()), leads)
+    return Endpoint(job.identity(), address, _ports_of(job.identity()), leads)
 
 
 def _node_address(node: str) -> str:
@@ -88,7 +88,7 @@ def _node_address(node: str) -> str:
     )
 
 
-def _under_open_mpi(job: OuterJob) -> Venue:
+def _under_open_mpi(job: OuterJob) -> Endpoint:
     requested = network.requested_address()
     addresses = [requested] if requested else network.own_addresses()
     own = {
@@ -99,7 +99,7 @@ def _under_open_mpi(job: OuterJob) -> Venue:
     ranks = open_mpi.allgather(own, job.size)
     address = choose_address([[*map(IPv4Interface, rank["addresses"])] for rank in ranks])
     identity, key = ranks[0]["identity"], ranks[0]["key"]
-    return Venue(identity, address, _ports_of(identity), job.rank == 0, key)
+    return Endpoint(identity, address, _ports_of(identity), job.rank == 0, key)
 
 
 def choose_address(ranks: Sequence[Sequence[IPv4Interface]]) -> str:
@@ -112,7 +112,7 @@ def choose_address(ranks: Sequence[Sequence[IPv4Interface]]) -> str:
     return str(max(unique, key=lambda own: sum(other in own.network for other in others)).ip)
 
 
-def _at_master(job: OuterJob, timeout: float) -> Venue:
+def _at_master(job: OuterJob, timeout: float) -> Endpoint:
     env = os.environ
     name = env.get("MASTER_ADDR", "").strip()
     if not name:
@@ -127,7 +127,7 @@ def _at_master(job: OuterJob, timeout: float) -> Venue:
     if "TORCHELASTIC_RUN_ID" not in env:  # torchrun's own store has that port
         ports.insert(0, port)
     if env.get("LOCAL_WORLD_SIZE") == str(job.size):
-        return Venue(job.identity(), LOOPBACK, ports, job.rank == 0)
+        return Endpoint(job.identity(), LOOPBACK, ports, job.rank == 0)
     address = _await_name(name, timeout)
     if is_loopback(address):
         # Debian maps a host's own name to 127.0.1.1. Kubeflow tells its first pod "localhost".
@@ -136,7 +136,7 @@ def _at_master(job: OuterJob, timeout: float) -> Venue:
             address = network.outward_address()
     elif job.rank == 0 and not network.interface_of(address):  # a service forwards to this host
         address = address_facing(address) or network.outward_address()
-    return Venue(job.identity(), address, ports, job.rank == 0)
+    return Endpoint(job.identity(), address, ports, job.rank == 0)
 
 
 def _await_name(name: str, timeout: float) -> str:
