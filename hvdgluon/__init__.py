@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from hvdgluon.checkpoints.api import load_checkpoint, load_extra, save_checkpoint
     from hvdgluon.comm.job import Job, init
     from hvdgluon.data.loader import DataLoader
-    from hvdgluon.data.metrics import reduce_metric
+    from hvdgluon.data.metrics import gather_batch, reduce_metric
     from hvdgluon.data.sampler import SplitSampler
     from hvdgluon.launch.spawn import spawn
     from hvdgluon.trainers.asynchronous.elastic import ElasticTrainer
@@ -37,6 +37,7 @@ __all__ = [
     "average_batch_norm",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "gather_batch",
     "init",
     "load_checkpoint",
     "load_extra",
@@ -59,6 +60,7 @@ _HOMES = {
     "average_batch_norm": "trainers.broadcast",
     "broadcast_optimizer_state": "trainers.broadcast",
     "broadcast_parameters": "trainers.broadcast",
+    "gather_batch": "data.metrics",
     "init": "comm.job",
     "load_checkpoint": "checkpoints.api",
     "load_extra": "checkpoints.api",

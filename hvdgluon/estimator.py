@@ -9,10 +9,13 @@ from mxnet.metric import CompositeEvalMetric
 
 from hvdgluon.checkpoints.api import Target, load_checkpoint, save_checkpoint
 from hvdgluon.comm.job import current_job
+from hvdgluon.comm.stopping import stop_is_requested
 from hvdgluon.data.batching import whole_number
-from hvdgluon.data.metrics import Merge, reduce_metric
+from hvdgluon.data.metrics import Merge, gather_batch, reduce_metric
 from hvdgluon.errors import UsageError
+from hvdgluon.tensors.metrics import is_per_batch
 from hvdgluon.trainers.base import BaseTrainer
+from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer
 
 __all__ = ["CheckpointHandler", "EarlyStoppingHandler", "Estimator", "MetricHandler"]
 
@@ -24,6 +27,26 @@ _reduced: weakref.WeakSet[Any] = weakref.WeakSet()
 
 class _AlreadyFinishedError(UsageError):
     """Gluon's `fit` trains on a batch before it asks any handler whether to stop."""
+
+
+class _ValidationStoppedError(Exception):
+    """Gluon's `evaluate` has no other way out of its loop."""
+
+
+class _StopValidation(stock.BatchBegin):
+    def batch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        if stop_is_requested() or _should_stop(estimator):
+            raise _ValidationStoppedError
+
+
+class _FlushHandler(stock.EpochEnd):
+    """Applies an epoch's last short window. After a stop, the window goes into the checkpoint."""
+
+    priority = -1500  # Before metrics and validation.
+
+    def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
+        _flush(estimator)
+        return False
 
 
 class _StopHandler(stock.BatchEnd, stock.EpochEnd):
@@ -39,24 +62,41 @@ class _StopHandler(stock.BatchEnd, stock.EpochEnd):
 class MetricHandler(stock.MetricHandler, stock.EpochEnd):
     """Gluon's, but at the end of an epoch each metric takes all ranks' counts.
 
-    `merge` serves the metrics that `reduce_metric` has no rule for.
+    A metric that averages a score of each batch gets the global batches. `merge` serves the metrics
+    that `reduce_metric` has no rule for.
     """
 
     def __init__(self, metrics: Any, priority: float = -1000, *, merge: Merge | None = None):
         super().__init__(metrics, priority)
         self._merge = merge
+        self._per_batch = [m for m in self.metrics if is_per_batch(m) and current_job().size > 1]
+        self._own = stock.MetricHandler([m for m in self.metrics if m not in self._per_batch])
 
     def epoch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
         super().epoch_begin(estimator, *args, **kwargs)
         _reduced.difference_update(self.metrics)
 
+    def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        self._own.batch_end(estimator, *args, **kwargs)
+        if self._per_batch:
+            parts = zip(kwargs["label"], kwargs["pred"], strict=True)  # one for each context
+            self._update_per_batch(estimator, [array for pair in parts for array in pair])
+
     def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
-        total = reduce_metric(CompositeEvalMetric(self.metrics), self._merge)
+        while self._per_batch and self._update_per_batch(estimator, None):
+            pass  # other ranks have had more batches
+        total = reduce_metric(CompositeEvalMetric(self._own.metrics), self._merge)
         # In place, because the other handlers hold these objects.
-        for metric, reduced in zip(self.metrics, total.metrics, strict=True):
+        for metric, reduced in zip(self._own.metrics, total.metrics, strict=True):
             vars(metric).update(vars(reduced))
-            _reduced.add(metric)
+        _reduced.update(self.metrics)
         return False
+
+    def _update_per_batch(self, estimator: Any, arrays: list[Any] | None) -> bool:
+        if whole := gather_batch(arrays, getattr(estimator, "batch_axis", 0)):
+            for metric in self._per_batch:
+                metric.update(whole[::2], whole[1::2])
+        return bool(whole)
 
 
 class EarlyStoppingHandler(stock.EarlyStoppingHandler, _StopHandler):
@@ -74,13 +114,11 @@ class EarlyStoppingHandler(stock.EarlyStoppingHandler, _StopHandler):
             _handlers_of(estimator).append(self)
 
     def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
-        if _should_stop(estimator):
-            return True
         own: Any = self.monitor
         if own not in _reduced:
             self.monitor = reduce_metric(CompositeEvalMetric([own]), self._merge).metrics[0]
         try:
-            return super().epoch_end(estimator, *args, **kwargs)
+            return _should_stop(estimator) or super().epoch_end(estimator, *args, **kwargs)
         finally:
             self.monitor = own
 
@@ -148,6 +186,7 @@ class CheckpointHandler(stock.TrainBegin, stock.EpochBegin, stock.BatchEnd, stoc
         estimator.logger.info("Resumed after %s.", done)
 
     def epoch_begin(self, estimator: Any, *args: Any, **kwargs: Any) -> None:
+        self._position, self._is_cut_short = self._loader.state_dict(), False
         for handler in _handlers_of(estimator):
             if isinstance(handler, stock.LoggingHandler | stock.ValidationHandler):
                 handler.current_epoch = self._epochs
@@ -156,22 +195,30 @@ class CheckpointHandler(stock.TrainBegin, stock.EpochBegin, stock.BatchEnd, stoc
 
     def batch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
         self._batches += 1
-        is_last = self._is_cut_short(estimator)
+        self._position = self._loader.state_dict()
+        if _has_reached(self._batches, estimator.max_batch):
+            _flush(estimator)
+        self._is_cut_short = is_last = _should_stop(estimator) or self._is_finished(estimator)
         if is_last or _is_due(self._batches, self._batch_period):
             self._save(estimator)
         return is_last
 
     def epoch_end(self, estimator: Any, *args: Any, **kwargs: Any) -> bool:
-        if self._is_cut_short(estimator):  # batch_end has saved, inside the epoch.
+        if self._is_cut_short:  # batch_end has saved, inside the epoch.
             return True
+        if _should_stop(estimator):  # in validation, so the resumed run ends this epoch again
+            self._loader.load_state_dict(self._position)
+            self._save(estimator)
+            return True
+        if hasattr(estimator.trainer, "join"):
+            # A rank may have had one batch less. The call also tells of a SIGTERM since the last.
+            self._batches = max(current_job().allgather(self._batches))
+        _flush(estimator)
         self._epochs += 1
-        is_last = self._is_finished(estimator)
+        is_last = self._is_finished(estimator) or _should_stop(estimator)
         if is_last or _is_due(self._epochs, self._epoch_period):
             self._save(estimator)
         return is_last
-
-    def _is_cut_short(self, estimator: Any) -> bool:
-        return _should_stop(estimator) or _has_reached(self._batches, estimator.max_batch)
 
     def _is_finished(self, estimator: Any) -> bool:
         return (
@@ -212,10 +259,11 @@ class Estimator(stock.Estimator):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(trainer, BaseTrainer):
+        if not isinstance(trainer, BaseTrainer) or isinstance(trainer, KVStoreTrainer):
             raise UsageError(
                 "Pass Estimator trainer=hvdgluon.Trainer(net.collect_params(), ...). With Gluon's "
-                "trainer, each rank would train a model of its own."
+                "trainer, each rank would train a model of its own. KVStoreTrainer needs the total "
+                "batch, and fit() passes this rank's."
             )
         job = current_job()
         context = context or job.ctx
@@ -227,7 +275,13 @@ class Estimator(stock.Estimator):
 
     def evaluate(self, val_data: Any, batch_axis: int = 0, event_handlers: Any = None) -> None:
         handlers = _with_default(_listed(event_handlers), MetricHandler(self.val_metrics))
-        super().evaluate(val_data, batch_axis, handlers)
+        is_in_fit = bool(_handlers_of(self))
+        try:
+            super().evaluate(val_data, batch_axis, handlers + [_StopValidation()] * is_in_fit)
+        except _ValidationStoppedError:
+            for handler in handlers:  # the other ranks may have got to the end
+                if isinstance(handler, stock.MetricHandler) and isinstance(handler, stock.EpochEnd):
+                    handler.epoch_end(self)
 
     def fit(
         self,
@@ -242,7 +296,7 @@ class Estimator(stock.Estimator):
         handlers = _with_default(handlers, stock.LoggingHandler(metrics=self.train_metrics))
         if val_data is not None:  # Gluon would leave it out on a rank that has no batch of it.
             handlers = _with_default(handlers, stock.ValidationHandler(val_data, self.evaluate))
-        handlers.append(_StopHandler())
+        handlers += [_FlushHandler(), _StopHandler()]
         _handlers_of(self)[:] = handlers
         try:
             super().fit(train_data, val_data, epochs, handlers, batches, batch_axis)
@@ -287,6 +341,11 @@ def _early_stoppers(estimator: Any) -> list[EarlyStoppingHandler]:
 
 def _should_stop(estimator: Any) -> bool:
     return getattr(estimator.trainer, "should_stop", False)
+
+
+def _flush(estimator: Any) -> None:
+    if getattr(estimator.trainer, "has_open_window", False) and not _should_stop(estimator):
+        estimator.trainer.flush()
 
 
 def _has_reached(count: int, limit: int | None) -> bool:

@@ -50,6 +50,23 @@ class Hook:
         return getattr(type(self.owner), self.method)(self.owner, *args, **options)
 
 
+class Listener(Hook):
+    """Calls back after the method has returned. A copy of the object calls nobody."""
+
+    def __init__(self, owner: Any, callback: Callable[[], None]) -> None:
+        super().__init__(owner)
+        self.callback: Callable[[], None] | None = callback
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        result = self.call_original(*args, **options)
+        if self.callback:
+            self.callback()
+        return result
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"callback": None}
+
+
 def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """From now on, a call of `owner.name` runs `wrapper(original, *arguments)`."""
     original = getattr(owner, name)

@@ -15,7 +15,7 @@ from hvdgluon.errors import UsageError
 from hvdgluon.estimator import CheckpointHandler, EarlyStoppingHandler, Estimator, MetricHandler
 
 EPOCHS, BATCHES = 12, 3  # 19 samples are 8, 8 and 3, and the ranks' last batches differ.
-STOPS = {"inside an epoch": 4, "at an epoch's last batch": 6}
+STOPS = {"inside an epoch": 4, "at an epoch's last batch": 6, "in validation": "after 6"}
 
 
 def dataset(seed, length):
@@ -24,8 +24,8 @@ def dataset(seed, length):
     return gluon.data.ArrayDataset(features, (features + random.randn(length, 4)).argmax(axis=1))
 
 
-class Recorder(stock.BatchEnd, logging.Handler):
-    priority = -3000  # Before the step.
+class Recorder(stock.BatchEnd, stock.EpochEnd, logging.Handler):
+    priority = -3000  # Before the step, and before validation.
 
     def __init__(self, sigterm_at):
         super().__init__()
@@ -34,6 +34,10 @@ class Recorder(stock.BatchEnd, logging.Handler):
     def batch_end(self, estimator, *args, **kwargs):
         self.batches += 1
         if self.batches == self.sigterm_at and hg.init().rank == 1:
+            signal.raise_signal(signal.SIGTERM)
+
+    def epoch_end(self, estimator, *args, **kwargs):
+        if self.sigterm_at == f"after {self.batches}" and hg.init().rank == 1:
             signal.raise_signal(signal.SIGTERM)
 
     def emit(self, record):
@@ -125,7 +129,7 @@ def test_fit_takes_one_processs_steps_and_has_its_metrics(ranks):
 
 def test_all_ranks_stop_early_where_one_process_does(ranks):
     expected = reference(early=True)
-    assert max(STOPS.values()) < expected["batches"] < EPOCHS * BATCHES
+    assert 6 < expected["batches"] < EPOCHS * BATCHES
     for results in ranks:
         assert_same(results["early"], expected, "batches")
         assert_same(results["early, Gluon's"], expected, "batches")

@@ -3,25 +3,35 @@
 import os
 import re
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-import mxnet as mx
 from mxnet.gluon import Block
 
 from hvdgluon.checkpoints import background as writer
-from hvdgluon.checkpoints import files, generators, nets
+from hvdgluon.checkpoints import files, weights
 from hvdgluon.checkpoints.folder import Folder
+from hvdgluon.checkpoints.generators import Generators
+from hvdgluon.checkpoints.position import Position
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.job import current_group, current_job
 from hvdgluon.errors import UsageError
 from hvdgluon.storage import archive
-from hvdgluon.trainers.base import state_of_trainer
+from hvdgluon.trainers.base import require_own_trainer
 from hvdgluon.trainers.statistics import average_statistics
 
 if TYPE_CHECKING:
     from hvdgluon.checkpoints.in_redis import RedisCheckpoints
 
 Target = str | os.PathLike
+
+
+class Stateful(Protocol):
+    """A part of a run. It finds its own keys in the checkpoint's state."""
+
+    def check_state_dict(self, state: dict[str, Any]) -> None:
+        """Raise `UsageError` unless loading would succeed. All ranks check before any loads."""
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 def save_checkpoint(
@@ -40,41 +50,41 @@ def save_checkpoint(
 
     Args:
         target: a folder or a Redis URL. Each save adds a checkpoint to it, whole or not at all.
-        net, trainer, loader: what to save. The net's batch-norm statistics are first averaged.
+        net, trainer, loader: what to save. A batch whose gradient is not saved will be repeated.
         extra: rank 0's own values: JSON-like ones, tuples, bytes and arrays.
         keep: how many checkpoints stay there.
         background: return once the state is copied. If the write then fails, the next
             checkpoint call raises, or the process exits with an error.
     """
     call = "save_checkpoint"
-    _check_arguments(target, net, loader)
+    group = _checked_group(target, net, trainer, is_saving=True)
     if not isinstance(keep, Integral) or keep < 1:
         raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
-    trainer_state = None if trainer is None else state_of_trainer(trainer)
-    group = trainer_state.save_group if trainer_state else current_group()
-    if trainer_state:
-        nets.check_holds(net, trainer_state.optimizer.parameters)
-    average_statistics(group, list(net.collect_params().values()), call)
-    positions = group.allgather(None if loader is None else loader.state_dict(), call)
+    position = None if loader is None else Position(loader, trainer, group)
+    if trainer is not None:
+        weights.check_holds(net, trainer.parameters)
+    state: dict[str, Any] = {"ranks": group.size, "loader": [None], "generators": []}
+    state |= {"optimizer": None, "trainer": None, "extra": extra}
+    if position:
+        state |= position.state_dict()
+    if trainer is not None:
+        state |= trainer.state_dict(position.until if position else None)
+    stand_ins = state.pop("weights", {})
+    average_statistics(
+        group, [p for p in net.collect_params().values() if p not in stand_ins], call
+    )
     # One asynchronous worker's generators would make all the others draw its numbers.
-    is_whole_job = group is current_group()
-    state: dict[str, Any] = {
-        "ranks": group.size,
-        "loader": positions[:1] if positions.count(positions[0]) == group.size else positions,
-        "generators": group.allgather(generators.capture(), call) if is_whole_job else [],
-        **(trainer_state.state_dict() if trainer_state else {"optimizer": None, "trainer": None}),
-        "extra": extra,
-    }
+    if group is current_group():
+        state |= Generators(group, current_job().ctx).state_dict()
 
     def save() -> None:
         store = open_target(target)
         writer.finish()
-        nets.check_initialized(net)
-        weights = files.weights_of(net, state.pop("weights", {}))
-        flattened = archive.flatten(state)
+        weights.check_initialized(net)
+        packed_weights, flattened = files.weights_of(net, stand_ins), archive.flatten(state)
 
         def write() -> None:
-            store.write(files.pack(weights, flattened), keep)
+            store.write(files.pack(packed_weights, flattened), keep)
 
         if background:
             writer.start(write)
@@ -92,31 +102,25 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
     changed, if it is damaged, of another model or of a newer format.
     """
     call = "load_checkpoint"
-    _check_arguments(target, net, loader)
-    trainer_state = None if trainer is None else state_of_trainer(trainer)
-    group = trainer_state.load_group if trainer_state else current_group()
-    weights, state = _unpack(*group.on_root(lambda: _read(target), call))
+    group = _checked_group(target, net, trainer, is_saving=False)
+    parts: list[Stateful] = [weights.SavedWeights(net, current_job().ctx)]
+    if loader is not None:
+        parts.append(Position(loader, trainer, current_group()))
+    if trainer is not None:
+        parts.append(trainer)
+    if len(parts) > 1 and group is current_group():  # weights alone leave the generators alone
+        parts.append(Generators(group, current_job().ctx))
+    state = files.unpack(*group.on_root(lambda: _read(target), call))
     problem = None
     try:
-        nets.check_weights(net, weights)
-        if trainer_state:
-            trainer_state.check_state_dict(state)
-        if loader is not None:
-            position = _own_position(state["loader"], current_group())
-            _check_position(loader, position)
+        for part in parts:
+            part.check_state_dict(state)
     except UsageError as error:
         problem = str(error)
     for found in filter(None, group.allgather(problem, call)):
         raise UsageError(found)
-
-    if loader is not None:
-        loader.load_state_dict(position)
-    nets.load_weights(net, weights, current_job().ctx)
-    # A script that loads only the weights keeps its own generators.
-    if state["generators"] and (trainer_state or loader is not None) and group is current_group():
-        generators.restore(state["generators"], group.rank)
-    if trainer_state:
-        trainer_state.load_state_dict(state)
+    for part in parts:
+        part.load_state_dict(state)
     return state["extra"]
 
 
@@ -126,24 +130,13 @@ def load_extra(target: Target) -> Any:
     It needs no job, and raises as `load_checkpoint` does.
     """
     _check_target(target)
-    return _unpack(*_read(target))[1]["extra"]
+    return files.unpack(*_read(target))["extra"]
 
 
 def _read(target: Target) -> tuple[str, dict[str, bytes]]:
     writer.finish()
     label, found = open_target(target).read()
     return label, files.verify(label, found)
-
-
-def _unpack(label: str, found: dict[str, bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
-    try:
-        return files.unpack(label, found)
-    except mx.MXNetError:
-        if not mx.util.is_np_shape():
-            raise
-    # A Redis primary never runs in NumPy mode, and MXNet reads a file only in the mode it wrote it.
-    with mx.util.np_array(False), mx.util.np_shape(False):
-        return files.unpack(label, found)
 
 
 def open_target(target: Target) -> "Folder | RedisCheckpoints":
@@ -161,34 +154,10 @@ def _check_target(target: Any) -> None:
         raise UsageError("A Path breaks a Redis URL. Pass the URL as a string.")
 
 
-def _check_arguments(target: Any, net: Any, loader: Any) -> None:
+def _checked_group(target: Any, net: Any, trainer: Any, is_saving: bool) -> Group:
     _check_target(target)
-    nets.check_net(net)
-    if loader is not None and not hasattr(loader, "load_state_dict"):
-        raise UsageError(
-            f"A {type(loader).__name__} cannot tell its position. Use hvdgluon.DataLoader, or "
-            "leave the loader out and keep the epoch in `extra`."
-        )
-
-
-def _check_position(loader: Any, position: Any) -> None:
-    """A user's own loader has no check, so it loads the position and is then put back."""
-    if hasattr(loader, "check_state_dict"):
-        loader.check_state_dict(position)
-        return
-    before = loader.state_dict()
-    try:
-        loader.load_state_dict(position)
-    finally:
-        loader.load_state_dict(before)
-
-
-def _own_position(positions: list[Any], group: Group) -> Any:
-    if len(positions) not in (1, group.size):
-        raise UsageError(
-            f"Each of the {len(positions)} ranks that saved had data of its own, so {group.size} "
-            "cannot take over their positions. Resume at that size, or leave the loader out."
-        )
-    if (position := positions[group.rank % len(positions)]) is None:
-        raise UsageError("The checkpoint was saved without a loader. Load it without one.")
-    return position
+    weights.check_net(net)
+    if trainer is None:
+        return current_group()
+    require_own_trainer(trainer)
+    return trainer.checkpoint_group(is_saving)

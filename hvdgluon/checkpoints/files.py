@@ -11,12 +11,13 @@ import mxnet as mx
 import numpy as np
 from mxnet.gluon import Block, Parameter
 
+from hvdgluon import migrations
 from hvdgluon.checkpoints.folder import MANIFEST, STATE, WEIGHTS
 from hvdgluon.errors import UsageError
 from hvdgluon.storage import archive
 from hvdgluon.tensors.parameters import by_place, read_weight
 
-FORMAT = 1
+FORMAT = migrations.CHECKPOINT_FORMAT
 _KIND = "checkpoint"
 
 
@@ -74,10 +75,21 @@ def verify(label: str, files: Mapping[str, bytes]) -> dict[str, bytes]:
     return {name: files[name] for name in checksums}
 
 
-def unpack(label: str, files: Mapping[str, bytes]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The weights by name, and the state."""
-    state = archive.read(io.BytesIO(files[STATE]), _KIND, FORMAT, label)
-    return mx.nd.load_frombuffer(files[WEIGHTS]) or {}, state
+def unpack(label: str, files: Mapping[str, bytes]) -> dict[str, Any]:
+    """The state, with the "weights" by name."""
+    try:
+        return _unpack(label, files)
+    except mx.MXNetError:
+        if not mx.util.is_np_shape():
+            raise
+    # A Redis primary never runs in NumPy mode, and MXNet reads a file only in the mode it wrote it.
+    with mx.util.np_array(False), mx.util.np_shape(False):
+        return _unpack(label, files)
+
+
+def _unpack(label: str, files: Mapping[str, bytes]) -> dict[str, Any]:
+    state = migrations.checkpoint(*archive.read(io.BytesIO(files[STATE]), _KIND, FORMAT, label))
+    return state | {"weights": mx.nd.load_frombuffer(files[WEIGHTS]) or {}}
 
 
 def _damaged(label: str, problem: str) -> UsageError:

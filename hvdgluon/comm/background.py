@@ -39,17 +39,13 @@ def finish() -> None:
         raise _errors.pop()
 
 
-def is_caller() -> bool:
-    return threading.current_thread() is _thread
-
-
 def _finish_last_step() -> None:
     finish()
     waitall()  # raises for an operator of the step that has failed
 
 
 def _wait() -> None:
-    if not _idle.is_set() and not is_caller():
+    if not _idle.is_set() and threading.current_thread() is not _thread:
         _idle.wait()
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -18,10 +19,11 @@ from hvdgluon.comm.headers import (
     by_rank,
     name_ranks,
 )
-from hvdgluon.comm.host_group import SharedMemoryGroup
 from hvdgluon.comm.hosts import Hosts, host_identity
+from hvdgluon.comm.loading import LoadingLog, orders_differ
 from hvdgluon.comm.operator_sums import OperatorSums
 from hvdgluon.comm.sharing import Sharing
+from hvdgluon.comm.stopping import stop_is_requested
 from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.exits import LeftEarlyError, lost_peer_error
@@ -40,26 +42,33 @@ _SHARED_ERRORS = (UsageError, JobError, FileNotFoundError, OSError, ValueError, 
 class Member(Protocol):
     """A trainer, as the group sees it."""
 
-    def discard_round(self) -> None:
-        """Complete a sum that some rank has begun, so that nothing stays in flight."""
+    def discard(self, flags: int) -> None:
+        """Complete the sums that some rank has begun, so that nothing stays in flight."""
 
     def follow(self, headers: Sequence[Header]) -> None:
         """Take part, from join(), in the call that the other ranks made."""
 
 
 class Group:
-    def __init__(self, backend: Backend, watchdog: Watchdog) -> None:
+    def __init__(self, backend: Backend, watchdog: Watchdog, loading: LoadingLog) -> None:
         self.backend = backend
+        self.loading = loading
         self.rank = backend.rank
         self.size = backend.size
         self.watchdog = watchdog
         self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
         self.open_joins = 0
+        self.should_stop = False
+        """Whether any rank had been sent SIGTERM at the latest collective call."""
+        self.is_in_shared_memory = False
+        """Whether collective calls do without the engine."""
         self._trainer_ids = itertools.count(1)
         self._service_ids = itertools.count(-1, -1)
         self._pages: dict[int, Channel] = {}
         self._ended: JobError | None = None
-        self.operator_sums = OperatorSums(self._exchange_once, self.sum_in_place)
+        self.operator_sums = OperatorSums(
+            self._exchange_once, self.sum_in_place, self._gather_at_once
+        )
         with watchdog.during("init"):
             self._exchange: HeaderExchange = (
                 EngineExchange(backend) if self.size > 1 else SoloExchange()
@@ -68,12 +77,8 @@ class Group:
         self.sharing = Sharing(self.allgather, self.hosts, backend)
         if self.sharing.host_group and self.sharing.host_group.size == self.size:
             self._exchange = self.sharing.host_group
+            self.is_in_shared_memory = True
             watchdog.late_ranks = self.sharing.host_group.late_ranks
-
-    @property
-    def is_in_shared_memory(self) -> bool:
-        """Whether collective calls do without the engine."""
-        return isinstance(self._exchange, SharedMemoryGroup)
 
     def next_trainer_id(self) -> int:
         """The same on every rank."""
@@ -86,21 +91,29 @@ class Group:
     def finish_queued_work(self) -> None:
         """Wait for the last step and for operators that communicate, so the engine is free."""
         background.finish()
-        if not background.is_caller():
+        if self.operator_sums.is_used:
             self.operator_sums.finish()
 
     def exchange_headers(self, header: Header) -> list[Header]:
         """Every rank's header. Raises on all ranks unless they entered the same call."""
         # A step has waited before it sent. Another wait would be for a sum that some never join.
-        if not header.flags & Flag.SENT:
+        if not header.flags & Flag.IN_FLIGHT:
             self.finish_queued_work()
-        while self.operator_sums.take_part(headers := self._exchange_once(header)):
-            pass
+        if stop_is_requested():
+            header = header._replace(flags=header.flags | Flag.STOP)
+        if self.loading.orders:
+            header = header._replace(data_order=self.loading.take_orders())
+        headers = self._exchange_once(header)
+        if self.operator_sums.is_used:
+            headers = self.operator_sums.serve(header, headers)
+        self.should_stop = any(other.flags & Flag.STOP for other in headers)
         active = [other for other in headers if not other.flags & Flag.JOINED]
         if len({other[:2] for other in active or headers}) > 1 or (
             0 < len(active) < self.size and not active[0].flags & Flag.FOLLOWABLE
         ):
             raise self._disagreement(headers)
+        if orders := [other.data_order for other in headers if other.data_order]:
+            self._compare_orders(orders, headers)
         return headers
 
     def _exchange_once(self, header: Header) -> list[Header]:
@@ -120,8 +133,7 @@ class Group:
         if any(header.call == _EXIT for header in headers):
             self._ended = _early_exit(headers, self.rank)
             return self._ended
-        for number in sorted({header.subject for header in headers if header.flags & Flag.SENT}):
-            self.members[number].discard_round()
+        self._discard_sums(headers)
         calls = by_rank(dict(enumerate(map(_describe, headers))))
         return JobError(
             f"The ranks entered different collective calls: {calls}. All ranks must make these "
@@ -129,15 +141,36 @@ class Group:
             "different numbers of batches, put only the training loop in `with trainer.join():`."
         )
 
+    def _compare_orders(self, orders: list[int], headers: Sequence[Header]) -> None:
+        if orders_differ(orders):
+            self._discard_sums(headers)
+            raise JobError(
+                "The ranks' loaders differ in their data, its order, their arguments or their "
+                "epoch, so samples would be lost and repeated. Build the same data set on every "
+                "rank: sort what comes from a set or a folder, and seed what is random, a "
+                "sampler's own generator too. After leaving a SplitSampler's loop early, call "
+                "set_epoch(). For data that you have split yourself, pass shard=False."
+            )
+
+    def _discard_sums(self, headers: Sequence[Header]) -> None:
+        in_flight: dict[int, int] = defaultdict(int)
+        for header in headers:
+            in_flight[header.subject] |= header.flags & Flag.IN_FLIGHT
+        for trainer_id, flags in sorted(in_flight.items()):
+            if flags:
+                self.members[trainer_id].discard(flags)
+
     def barrier(self, call: str = "barrier") -> None:
         self.exchange_headers(Header(call))
 
     def allgather(self, value: Any, call: str = "allgather") -> list[Any]:
-        return [codec.from_bytes(part) for part in self._gather(value, Header(call), sends=True)]
+        return list(map(codec.from_bytes, self._gather(value, Header(call), self.exchange_headers)))
 
     def broadcast(self, value: Any, root: int = 0, call: str = "broadcast") -> Any:
         self.check_root(root)
-        parts = self._gather(value, Header(call, subject=root), sends=self.rank == root)
+        parts = self._gather(
+            value if self.rank == root else None, Header(call, root), self.exchange_headers
+        )
         return codec.from_bytes(parts[root])
 
     def on_root(self, work: Callable[[], T], call: str, root: int = 0) -> T:
@@ -183,21 +216,30 @@ class Group:
         self.sum_in_place(total, call)
         return total.reshape(values.shape)
 
+    def open(self, values: np.ndarray, call: str) -> Channel:
+        """A channel that can be in flight beside the headers and the gradients."""
+        if self.size == 1 or self.is_in_shared_memory:
+            return _SumOnWait(self, values, call)
+        return self.backend.open(values)
+
     def leave(self) -> None:
         """Wait for all ranks to finish, for however long one of them still works alone."""
         self.watchdog.timeout = float("inf")
         self.barrier(_EXIT)
         self.backend.close()
 
-    def _gather(self, value: Any, header: Header, sends: bool) -> list[memoryview]:
-        payload, problem = b"", None
+    def _gather_at_once(self, value: Any, call: str) -> list[Any]:
+        """Inside another call: it waits for no queued work, and serves no operators."""
+        return list(map(codec.from_bytes, self._gather(value, Header(call), self._exchange_once)))
+
+    def _gather(
+        self, value: Any, header: Header, exchange: Callable[[Header], list[Header]]
+    ) -> list[memoryview]:
         try:
-            payload = codec.to_bytes(value) if sends else b""
+            payload = codec.to_bytes(value)
         except UsageError as error:
-            payload, problem = str(error).encode(), error
-        headers = self.exchange_headers(
-            header._replace(detail=len(payload), fingerprint=bool(problem))
-        )
+            payload, header = str(error).encode(), header._replace(flags=Flag.FAILED)
+        headers = exchange(header._replace(detail=len(payload)))
         starts = [0, *itertools.accumulate(other.detail for other in headers)]
         # Sums of 16-bit words and zeros are exact in float32.
         words = np.zeros(-(-starts[-1] // 2), np.uint16)
@@ -206,17 +248,24 @@ class Group:
         self.sum_in_place(words, header.call)
         parts = [data[start:stop].data for start, stop in itertools.pairwise(starts)]
         for rank, other in enumerate(headers):
-            if other.fingerprint:
+            if other.flags & Flag.FAILED:
                 raise UsageError(f"{header.call}() on rank {rank}: {bytes(parts[rank]).decode()}")
         return parts
 
     def sum_in_place(self, values: np.ndarray, call: str) -> None:
-        """Inside a call whose headers have told all ranks the length. It sums in float32."""
+        """Inside a call whose headers have told all ranks the length."""
         if self.size == 1:
             return
-        if isinstance(self._exchange, SharedMemoryGroup):
+        if values.dtype == np.float64:  # the engines sum only float32, so every rank adds them up
+            rows = np.zeros((self.size, len(values)))
+            rows[self.rank] = values
+            self.sum_in_place(rows.reshape(-1).view(np.uint16), call)
+            with np.errstate(all="ignore"):
+                values[:] = rows.sum(axis=0)
+            return
+        if self.is_in_shared_memory and self.sharing.host_group:
             with self.watchdog.during(call):
-                self._exchange.sum_in_place(values)
+                self.sharing.host_group.sum_in_place(values)
             return
         for start in range(0, len(values), _LARGEST_PAGE):
             part = values[start : start + _LARGEST_PAGE]
@@ -232,6 +281,20 @@ class Group:
                 page.start()
                 page.wait()
             part[:] = page.values[: len(part)]
+
+
+class _SumOnWait(Channel):
+    """On one host there is no latency to hide."""
+
+    def __init__(self, group: Group, values: np.ndarray, call: str) -> None:
+        self.values = values
+        self._group, self._call = group, call
+
+    def start(self) -> None:
+        """All happens in `wait`."""
+
+    def wait(self) -> None:
+        self._group.sum_in_place(self.values, self._call)
 
 
 def _page_length(values: int) -> int:

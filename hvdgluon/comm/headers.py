@@ -14,7 +14,7 @@ import numpy as np
 from hvdgluon.comm.backends.base import Backend
 from hvdgluon.tensors.holds import watch
 
-_FORMAT = struct.Struct("<28sIIIdQI")
+_FORMAT = struct.Struct("<28sIIIdQII")
 HEADER_BYTES = _FORMAT.size
 
 
@@ -48,6 +48,15 @@ class Flag:
     """The rank has not waited for backward, and wants to finish the step in the background."""
     WANTS_OVERLAP = 1 << 13
     """By its recent times, the rank would gain if the next step were queued."""
+    SENT_STATISTICS = 1 << 14
+    """The running statistics of batch norm are on their way already."""
+    IN_FLIGHT = SENT | SENT_STATISTICS
+    COMPARE_WEIGHTS = 1 << 15
+    """The script has written to a weight, perhaps on this rank alone."""
+    FAILED = 1 << 16
+    """What follows is an error's message, in place of a value."""
+    FLOAT64 = 1 << 17
+    """The type of the values that follow."""
 
 
 class Header(NamedTuple):
@@ -62,6 +71,8 @@ class Header(NamedTuple):
     """A checksum that says which gradients are new, or the length of what follows."""
     row_count: int = 0
     """The rows in its sparse gradients."""
+    data_order: int = 0
+    """A checksum of the loops that its loaders have begun since the last call."""
 
     def pack(self) -> bytes:
         return _FORMAT.pack(self.call.encode(), *self[1:])

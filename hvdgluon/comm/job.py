@@ -18,6 +18,7 @@ from hvdgluon.comm.backends.stall_log import RendezvousStallLog, StallLog
 from hvdgluon.comm.devices import OwnDevices
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.hosts import host_identity
+from hvdgluon.comm.loading import LoadingLog
 from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.cuda import warn_if_cuda_mxnet_was_replaced
 from hvdgluon.errors import JobError, UsageError
@@ -98,6 +99,7 @@ def array_like(model: mx.nd.NDArray, values: np.ndarray) -> mx.nd.NDArray:
 _job: Job | None = None
 _group: Group | None = None
 _asynchronous = False
+_loading = LoadingLog()
 
 
 def init(
@@ -154,7 +156,7 @@ def current_group() -> Group:
 @functools.cache
 def solo_group() -> Group:
     """A group of this process alone, whatever job it is in."""
-    return Group(LocalBackend(), Watchdog(math.inf, StallLog(), 0))
+    return Group(LocalBackend(), Watchdog(math.inf, StallLog(), 0), _loading)
 
 
 def has_joined() -> bool:
@@ -187,7 +189,7 @@ def _join(mode: str, timeout: float) -> Group:
             f"{backend.size}. Use the launcher of the MPI that Horovod is built with."
         )
     watchdog.rank, watchdog.stall_log = backend.rank, backend.stall_log or watchdog.stall_log
-    group = Group(backend, watchdog)
+    group = Group(backend, watchdog, _loading)
     if backend.name != "local":
         outer_job.mark_as_joined()
         leave_at_exit(group.leave)

@@ -1,63 +1,46 @@
-"""Sums that operators ask for from MXNet's threads, such as those of batch norm across ranks.
+"""The sums that batch norm across ranks asks for, from MXNet's threads.
 
-Parallel branches reach their operators in no fixed order. So the ranks exchange headers in rounds,
-each rank announcing one key a round, and a key is summed once all have announced it. A rank whose
-script has entered some other collective call takes part with zeros, and then repeats its header.
+The engine runs those operators one at a time, in the order in which the script queued them. So the
+n-th sum of one rank belongs to the same layer and the same pass as the n-th of another. Each sum
+begins with headers, which check that.
+
+A rank without a batch has gone on to its next collective call. From there it adds zeros to the
+others' sums, and afterwards it takes over their running statistics.
 """
 
 import atexit
+import itertools
 import os
 import threading
-import time
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
+from mxnet.gluon import Parameter
 from mxnet.ndarray import waitall
 
 from hvdgluon.comm import background
-from hvdgluon.comm.headers import Header
+from hvdgluon.comm.headers import Flag, Header, name_ranks
 from hvdgluon.errors import JobError
+from hvdgluon.tensors.parameters import is_initialized, set_weight, weight_arrays
 
-CALL = "sync_batch_norm"
-_PAUSE_SECONDS = 0.005
-STUCK_SECONDS = 30.0
-"""For how long all ranks may wait for different keys. Until then another branch may be running."""
-
+_SUM, _END_OF_BATCH = "sync_batch_norm", "end of a batch"
+_SAME_PASSES = "With sync_batch_norm, all ranks must make the same passes in training mode."
 
 operators: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those that exist, and so may be queued. Each adds itself."""
 
 
-def _wait_for_operators() -> None:
+def wait_for_operators() -> None:
     if operators:
         waitall()
 
 
-atexit.register(_wait_for_operators)
+atexit.register(wait_for_operators)
 # At a fork MXNet waits for its operators with the interpreter locked, and these need it.
-os.register_at_fork(before=_wait_for_operators)
-
-
-class Key(NamedTuple):
-    subject: int
-    """From 1."""
-    turn: int
-    """Tells apart the sums of one subject."""
-    length: int
-
-
-@dataclass
-class _Request:
-    key: Key
-    values: np.ndarray
-    apply: Callable[[np.ndarray], None] | None
-    is_announced: bool = False
-    round: int = 0
-    """That in which it was summed."""
+os.register_at_fork(before=wait_for_operators)
 
 
 class OperatorSums:
@@ -65,122 +48,112 @@ class OperatorSums:
         self,
         exchange: Callable[[Header], list[Header]],
         sum_in_place: Callable[[np.ndarray, str], None],
+        allgather: Callable[[Any, str], list[Any]],
     ) -> None:
-        self.on_absence: Callable[[Key, np.ndarray], None] = lambda key, total: None
-        """Gets each sum that this rank has not asked for."""
-        self._exchange, self._sum_in_place = exchange, sum_in_place
+        self.is_used = False
+        self._exchange, self._sum_in_place, self._allgather = exchange, sum_in_place, allgather
         self._pid = os.getpid()
-        self._changed = threading.Condition()
-        self._requests: list[_Request] = []
-        self._is_in_round = False
-        self._announcers: dict[Key, set[int]] = defaultdict(set)
-        self._rounds = 0
-        self._stuck_since: float | None = None
+        self._lock = threading.Lock()
+        self._statistics: weakref.WeakValueDictionary[int, Parameter]
+        self._statistics = weakref.WeakValueDictionary()
+        self._numbers = itertools.count()
+        self._turnouts: dict[int, set[frozenset[int]]] = defaultdict(set)
+        """By layer, the sets of ranks that have run it since the last collective call."""
         self._error: Exception | None = None
 
-    def sum(
-        self, key: Key, values: np.ndarray, apply: Callable[[np.ndarray], None] | None = None
-    ) -> int:
-        """Sum float32 `values` in place. Returns a number for this sum, the same on all ranks.
+    def register(self, statistics: Iterable[Parameter]) -> None:
+        """The running statistics that a rank without a batch takes over. All ranks call it."""
+        known = set(self._statistics.values())
+        for parameter in statistics:
+            self.is_used = True
+            if parameter not in known:
+                self._statistics[next(self._numbers)] = parameter
 
-        Calls of `apply(values)` come in one order on all ranks. An operator cannot raise, so a
-        failure leaves NaN in `values`, and the script's next collective call raises it.
+    def sum(self, layer: int, values: np.ndarray, ranks_in_forward: int = 0) -> int:
+        """Sum `values` in place, and return how many ranks took part. Backward passes that number.
+
+        An operator cannot raise, so a failure leaves NaN in `values`, and the script's next
+        collective call raises it.
         """
         if os.getpid() != self._pid:  # a loader's worker is no rank
             return 0
-        request = _Request(key, values, apply)
-        with self._changed:
-            self._requests.append(request)
-            self._changed.notify_all()
-        while self._take_turn(request):
+        flags = Flag.FLOAT64 if values.dtype == np.float64 else Flag.NONE
+        header = Header(_SUM, layer, flags, detail=len(values), row_count=ranks_in_forward)
+        with self._lock:
             try:
-                self._run_round()
+                if self._error is None:
+                    background.finish()
+                    return self._sum(self._exchange(header), values)
             except Exception as error:
-                self.fail(error)
-            with self._changed:
-                self._is_in_round = False
-                self._changed.notify_all()
-        if not request.round:
-            values[:] = np.nan
-        return request.round
-
-    def fail(self, error: Exception) -> None:
-        self._error = self._error or error
+                self._error = error
+        values[:] = np.nan
+        return 0
 
     def finish(self) -> None:
         """Wait for the operators, and raise what has failed in them."""
-        _wait_for_operators()
+        wait_for_operators()
         if error := self._error:
-            self._error, self._stuck_since = None, None
-            self._announcers.clear()
+            self._error = None
             raise error
 
-    def take_part(self, headers: Sequence[Header]) -> bool:
-        """Carry out a round. False if these headers are not a round's."""
-        present = {rank for rank, header in enumerate(headers) if header.call == CALL}
-        if not present:
-            return False
-        self._rounds += 1
-        announced = {rank: _key_in(headers[rank]) for rank in present if headers[rank].subject}
-        for rank, key in announced.items():
-            self._announcers[key].add(rank)
-        complete = sorted(key for key, ranks in self._announcers.items() if ranks >= present)
-        for key in complete:
-            del self._announcers[key]
-            self._complete(key)
-        if announced or complete:
-            self._stuck_since = None
-        elif any(headers[rank].fingerprint for rank in present):
-            self._announcers.clear()
+    def end_batch(self) -> None:
+        """For a step that makes no collective call, so that no pass meets the next batch's."""
+        self.finish()
+        header = Header(_END_OF_BATCH)
+        self.serve(header, self._exchange(header))
+
+    def serve(self, own: Header, headers: list[Header]) -> list[Header]:
+        """Repeat the header of a collective call until no rank is in an earlier batch."""
+        while True:
+            calls = {header.call for header in headers}
+            if _SUM in calls:
+                self._sum(headers, None)
+            else:
+                self._catch_up(headers)
+                if own.call == _END_OF_BATCH or _END_OF_BATCH not in calls:
+                    return headers
+            headers = self._exchange(own)
+
+    def _sum(self, headers: Sequence[Header], values: np.ndarray | None) -> int:
+        present = frozenset(rank for rank, header in enumerate(headers) if header.call == _SUM)
+        asked, *others = {headers[rank] for rank in present}
+        if others:
+            self._turnouts.clear()
             raise JobError(
-                "The ranks wait in different batch-norm layers. With sync_batch_norm, all ranks "
-                "must make the same forward and backward passes in training mode. Run a pass of "
-                "one rank alone outside autograd.record() and autograd.train_mode()."
+                f"The ranks are in different batch-norm layers. {_SAME_PASSES} Run a pass of one "
+                "rank alone outside autograd.record() and autograd.train_mode()."
             )
-        else:
-            self._stuck_since = self._stuck_since or time.monotonic()
-        return True
+        if asked.row_count not in (0, len(present)):
+            self._turnouts.clear()
+            raise JobError(
+                "Some rank ran a forward pass through synchronised batch norm, but not its "
+                "backward pass, which the other ranks' gradients need. Call backward() on every "
+                "rank that had a batch, even if its loss is zero."
+            )
+        self._turnouts[asked.subject].add(present)
+        if values is None:
+            values = np.zeros(asked.detail, np.float64 if asked.flags else np.float32)
+        self._sum_in_place(values, _SUM)
+        return len(present)
 
-    def _take_turn(self, request: _Request) -> bool:
-        """One waiting thread at a time runs a round for all. False once the request is over."""
-        with self._changed:
-            self._changed.wait_for(lambda: request.round or not self._is_in_round)
-            if request.round or self._error:
-                self._requests = [other for other in self._requests if other is not request]
-                return False
-            self._is_in_round = True
-            return True
-
-    def _run_round(self) -> None:
-        background.finish()
-        with self._changed:
-            request = self._changed.wait_for(self._next_to_announce, _PAUSE_SECONDS)
-        if request:
-            request.is_announced = True
-            subject, turn, length = request.key
-            header = Header(CALL, subject, detail=turn, row_count=length)
-        else:
-            waited = time.monotonic() - (self._stuck_since or time.monotonic())
-            header = Header(CALL, fingerprint=waited > STUCK_SECONDS)
-        self.take_part(self._exchange(header))
-
-    def _next_to_announce(self) -> _Request | None:
-        waiting = [request for request in self._requests if not request.round]
-        taken = {request.key for request in waiting if request.is_announced}
-        return next((request for request in waiting if request.key not in taken), None)
-
-    def _complete(self, key: Key) -> None:
-        own = (r for r in self._requests if r.key == key and r.is_announced and not r.round)
-        request = next(own, None)
-        values = request.values if request else np.zeros(key.length, np.float32)
-        self._sum_in_place(values, CALL)
-        if request is None:
-            self.on_absence(key, values)
+    def _catch_up(self, headers: Sequence[Header]) -> None:
+        by_layer, self._turnouts = self._turnouts.values(), defaultdict(set)
+        turnouts = [ranks for of_layer in by_layer for ranks in of_layer]
+        if all(len(ranks) == len(headers) for ranks in turnouts):
             return
-        if request.apply:
-            request.apply(values)
-        request.round = self._rounds
-
-
-def _key_in(header: Header) -> Key:
-    return Key(header.subject, header.detail, header.row_count)
+        for of_layer in by_layer:
+            some = frozenset.union(*of_layer) - frozenset.intersection(*of_layer)
+            if unclear := sorted(rank for rank in some if not headers[rank].flags & Flag.JOINED):
+                raise JobError(
+                    f"On {name_ranks(unclear)}, the net made fewer passes than on the others, and "
+                    f"nothing tells which batch was left out. {_SAME_PASSES} To accumulate with a "
+                    "batch missing, pass the trainer accumulate=, and call step(0) for that batch."
+                )
+        # A rank that has left never comes back before the next call, so one has seen every sum.
+        source = min(frozenset.intersection(*turnouts))
+        known = dict(self._statistics)
+        own = {n: weight_arrays(p)[0].asnumpy() for n, p in known.items() if is_initialized(p)}
+        everyone = self._allgather(own, _SUM)
+        for number in known.keys() & everyone[source].keys():
+            if not np.array_equal(own.get(number, ()), everyone[source][number]):
+                set_weight(known[number], everyone[source][number])

@@ -1,6 +1,5 @@
 """The index arithmetic of loading: shuffles, batch boundaries and shares. It needs no job."""
 
-import hashlib
 from collections.abc import Iterable
 from numbers import Integral
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hvdgluon.errors import UsageError
+from hvdgluon.tensors.randomness import derive_seed
 
 
 def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
@@ -17,12 +17,6 @@ def whole_number(name: str, value: Any, minimum: int | None = None) -> int:
     if minimum is not None and int(value) < minimum:
         raise UsageError(f"{name} must be at least {minimum}, not {value}.")
     return int(value)
-
-
-def derive_seed(*parts: int | str) -> int:
-    """A 32-bit seed. Hashed, so that (seed 0, epoch 1) is unrelated to (seed 1, epoch 0)."""
-    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
-    return int.from_bytes(digest[:4], "little")
 
 
 def shuffled(length: int, seed: int, epoch: int) -> np.ndarray:
@@ -59,9 +53,5 @@ def rank_batches(start: int, ends: Iterable[int], rank: int, size: int) -> list[
         else:
             bounds.append(end)
         previous_end = end
-    if start > 0 and 0 < bounds[-1] - start < size:
-        # A smaller job stopped just before this tail, so no batch is left for it to join. With the
-        # whole tail on every rank, the mean gradient is that of the tail and nobody waits.
-        return [(slice(start, bounds[-1]), bounds[-1])]
     runs = ((share(bounds[i - 1], bounds[i], rank, size), bounds[i]) for i in range(1, len(bounds)))
     return [(run, end) for run, end in runs if run.stop > run.start]

@@ -1,7 +1,13 @@
 """`DataLoader`: Gluon's loader, with every global batch split over the ranks."""
 
+import bisect
+import math
 import time
+import warnings
+import zlib
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -10,19 +16,29 @@ import mxnet as mx
 from mxnet.gluon.data import BatchSampler
 from mxnet.gluon.data.dataloader import default_batchify_fn, default_mp_batchify_fn
 
-from hvdgluon.comm.job import current_job
-from hvdgluon.data.activity import is_cut_short, note_loop, note_wait_for_batch
-from hvdgluon.data.batching import derive_seed, rank_batches, share, whole_number
-from hvdgluon.data.loop import Loop
+from hvdgluon import migrations
+from hvdgluon.comm.job import Job, current_group, current_job
+from hvdgluon.data.batching import rank_batches, share, whole_number
 from hvdgluon.data.order import GlobalOrder
 from hvdgluon.data.prefetch import Prefetcher
 from hvdgluon.data.streams import with_global_streams
 from hvdgluon.data.workers import NoWorkers, ProcessWorkers, Task, ThreadWorkers, Workers
 from hvdgluon.errors import UsageError
+from hvdgluon.tensors.datasets import dataset_checksum
 from hvdgluon.tensors.loader import GluonLoader, batch_sampler_arguments
+from hvdgluon.tensors.randomness import derive_seed
+from kvstore import trace
 
-_STATE_FORMAT = 1
 _LONGEST_WAIT = 2e6  # Seconds. More overflows the milliseconds of poll(2).
+
+
+@dataclass(eq=False)
+class _Progress:
+    """For each batch that one loop has yielded: the `time.monotonic`, and the position after it."""
+
+    times: list[float] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    is_open: bool = True
 
 
 class DataLoader(GluonLoader):
@@ -31,7 +47,7 @@ class DataLoader(GluonLoader):
     `batch_size` is per rank; `global_batch_size` instead fixes the total at any job size. The
     global order depends on `seed` and `epoch` alone. `sampler` and `batch_sampler` describe the
     global order and the global batches. `shard=False` gives this rank everything. The loader never
-    communicates, so a rank may use it alone.
+    communicates, so a rank may use it alone. The next collective call compares the ranks' loops.
     """
 
     def __init__(
@@ -61,7 +77,7 @@ class DataLoader(GluonLoader):
                 "one. Wrap arrays in gluon.data.ArrayDataset."
             )
         job = current_job()
-        self._job_rank = job.rank
+        self._job_rank, self._loading = job.rank, current_group().loading
         self._rank, self._size = (job.rank, job.size) if shard else (0, 1)
         self._seed = whole_number("seed", seed)
 
@@ -92,6 +108,9 @@ class DataLoader(GluonLoader):
         )
         if self._size > 1:
             self._order.require_same_on_all_ranks()
+            data = dataset_checksum(dataset)
+            self._common = data, self._order.identity(), global_batch_size, last_batch or "keep"
+        self._is_shuffled = shuffle
 
         if pin_device_id is None:
             pin_device_id = job.ctx.device_id if pin_memory else 0
@@ -104,10 +123,9 @@ class DataLoader(GluonLoader):
             is_forked = num_workers and not thread_pool
             batchify_fn = default_mp_batchify_fn if is_forked else default_batchify_fn
         self._set_gluon_attributes(dataset, batchify_fn, num_workers, batch_size)
-        self._workers = _start_workers(dataset, batchify_fn, num_workers, thread_pool, timeout)
+        self._workers = _start_workers(dataset, batchify_fn, num_workers, thread_pool, timeout, job)
         self.auto_reload = auto_reload
         self._preloaded: Prefetcher | None = None
-        self._steps_on_each_batch = False
         self._counted = (-1, 0), 0
         self._move_to(epoch=0, start=0)
 
@@ -143,64 +161,63 @@ class DataLoader(GluonLoader):
         return self._counted[1]
 
     def __iter__(self) -> Iterator[Any]:
-        asked_at = time.perf_counter()
         if self._left_at_end:  # zip() takes its second loader's last batch, and never asks again
             self._move_to(self._epoch + 1, start=0)
-        loops, loop = self._loops, Loop(self._start, self._steps_on_each_batch)
-        length = len(self)
-        batches, self._preloaded = self._preloaded or self._start_loading(), None
-        loaded = note_loop(len(self._dataset))
-        try:
-            for batch, (indices, position) in batches:
-                loaded.add(indices)
-                if self._size > 1 and loop.batches == 1 and loop.has_trained_on_latest():
-                    self._order.note_order(self._epoch)
-                loop.note_batch(position)
-                # A loop of one batch and no step is only a peek. Earlier loops stay until we know.
-                loops[:] = [*loops, loop] if loop.batches == 1 else [loop]
-                if self._pinned is not None:
-                    batch = _copy_to(batch, self._pinned)
-                note_wait_for_batch(asked_at, self._epoch, loop.batches - 1)
-                yield batch
-                asked_at = time.perf_counter()
-        finally:
-            batches.close()
-            loaded.forget_if_trained()
-            loop.latest_was_trained = trained = loop.has_trained_on_latest()
-            is_peek = loop.batches == 0 or (loop.batches == 1 and not trained)
-            if not is_peek:
-                self._steps_on_each_batch = loop.steps_on_each_batch or loop.batches == 1
-            elif loop in loops:
-                loops.remove(loop)
-            self._left_at_end = not is_peek and loop.batches == length and loops is self._loops
+        loops = self._loops
+        with ExitStack() as joined:
+            if self._join and self._leaves_ranks_without_a_batch():
+                joined.enter_context(self._join())
+            try:
+                yield from self._run_loop()
+            except GeneratorExit:  # the other ranks still wait for this one to leave the join
+                return
         if loops is self._loops:  # Otherwise the loop's body has moved the loader elsewhere.
             self._move_to(self._epoch + 1, start=0)
 
-    def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how many samples of its global order the latest loop has used."""
-        epoch, position = self._epoch, self._start
-        if loop := next(reversed(self._loops), None):
-            position = loop.position
-            # The code after a loop that was cut short, such as flush(), has still to run.
-            is_over = self._left_at_end and not (loop.latest_was_trained and is_cut_short())
-            if loop.has_unused_batch():
-                position = loop.previous_position
-            elif is_over:
-                epoch, position = epoch + 1, 0
-        identity = self._order.identity()
-        return {"format": _STATE_FORMAT, "epoch": epoch, "position": position, **identity}
+    def state_dict(self, until: float = math.inf, is_interrupted: bool = False) -> dict[str, Any]:
+        """The epoch, and how many samples of its global order have been yielded.
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop go on from `state`, which a job of any size may have saved."""
+        The arguments are for `save_checkpoint`. Batches yielded at the `time.monotonic` of `until`,
+        or later, count as unused. A loop that `is_interrupted` at its last batch is not over.
+        """
+        used = [loop.positions[: bisect.bisect_left(loop.times, until)] for loop in self._loops]
+        epoch, position = self._epoch, next((each[-1] for each in used[::-1] if each), self._start)
+        if self._left_at_end and not is_interrupted and self._loops[-1].times[-1] < until:
+            epoch, position = epoch + 1, 0
+        return {
+            "format": migrations.LOADER_FORMAT,
+            "epoch": epoch,
+            "position": position,
+            "is_in_loop": self._resumes_loop or any(loop.is_open for loop in self._loops),
+            "order_checksum": self._order.checksum(epoch) if position else None,
+            **self._order.identity(),
+        }
+
+    def first_yield_after(self, moment: float) -> float:
+        """For `save_checkpoint`: a `time.monotonic`, or infinity if this epoch has had none."""
+        later = (loop.times[bisect.bisect(loop.times, moment) :] for loop in self._loops)
+        return min((times[0] for times in later if times), default=math.inf)
+
+    def load_state_dict(
+        self, state: Mapping[str, Any], join: Callable[[], AbstractContextManager] | None = None
+    ) -> None:
+        """Make the next loop go on from `state`, which a job of any size may have saved.
+
+        `load_checkpoint` passes the trainer's `join`, in case the epoch has fewer samples left than
+        the job has ranks.
+        """
         self.check_state_dict(state)
-        self._move_to(int(state["epoch"]), int(state["position"]))
+        state = migrations.loader_state(state)
+        self._move_to(int(state["epoch"]), int(state["position"]), state["is_in_loop"])
+        self._join: Callable[[], AbstractContextManager] | None = join
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
         """Raise `UsageError` unless `load_state_dict` would succeed."""
         expected = self.state_dict()
-        if not isinstance(state, Mapping) or state.get("format") != _STATE_FORMAT:
+        state = migrations.loader_state(state) if isinstance(state, Mapping) else {}
+        if state.get("format") != migrations.LOADER_FORMAT:
             raise UsageError(
-                f"This is not a loader state of format {_STATE_FORMAT}. Pass what "
+                f"This is not a loader state of format {migrations.LOADER_FORMAT}. Pass what "
                 "DataLoader.state_dict() returned; one from a newer hvdgluon needs that version."
             )
         if missing := sorted(expected.keys() - state.keys()):
@@ -219,12 +236,64 @@ class DataLoader(GluonLoader):
                 f"The saved position ({position}) is past the end of epoch {epoch} ({length} "
                 "samples). Build the loader as before, or leave its state out and call set_epoch()."
             )
+        if state["order_checksum"] not in (None, self._order.checksum(epoch)):
+            raise UsageError(
+                f"The sampler gives another order for epoch {epoch} than when the position was "
+                "saved, so samples would be lost and repeated. Give it a set_epoch(epoch) method "
+                "that fixes its order, or leave the loader's state out."
+            )
 
-    def _move_to(self, epoch: int, start: int) -> None:
+    def _run_loop(self) -> Iterator[Any]:
+        asked_at, loops, loop, length = time.perf_counter(), self._loops, _Progress(), len(self)
+        self._note_start()
+        batches, self._preloaded = self._preloaded or self._start_loading(), None
+        loaded, self._resumes_loop = self._loading.note_loop(len(self._dataset)), False
+        try:
+            for batch, (indices, position) in batches:
+                if self._pinned is not None:
+                    batch = _copy_to(batch, self._pinned)
+                # After one batch it may be a peek, so the loops before it still count.
+                loops[:] = [loop] if loop.times else [*loops[-2:], loop]
+                now = time.perf_counter()
+                self._loading.seconds += now - asked_at
+                trace.add("data", "data", asked_at, now, epoch=self._epoch, batch=len(loop.times))
+                loaded.append(indices)
+                loop.times.append(time.monotonic())
+                loop.positions.append(position)
+                yield batch
+                asked_at = time.perf_counter()
+        finally:
+            batches.close()
+            loop.is_open = False
+            if len(loop.times) == 1 and loop in loops and any(other.is_open for other in loops):
+                loops.remove(loop)
+            # Taking the only batch of a whole epoch is a peek too.
+            is_peek = loop not in loops or (length == 1 and self._start == 0)
+            self._left_at_end = loops is self._loops and len(loop.times) == length and not is_peek
+
+    def _note_start(self) -> None:
+        if self._size > 1:
+            order = self._is_shuffled and self._epoch, self._order.checksum(self._epoch)
+            self._loading.orders.add(zlib.crc32(repr((self._common, order, self._start)).encode()))
+        if self._is_shuffled and any(
+            not loop.is_open and len(loop.times) > 1 for loop in self._loops
+        ):
+            warnings.warn(
+                "This loop repeats the batches of one that was left early. For a new shuffle, call "
+                "loader.set_epoch(epoch) before each loop.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+    def _leaves_ranks_without_a_batch(self) -> bool:
+        ends = self._order.batch_ends(self._epoch, self._start)
+        return bool(ends) and ends[-1] - self._start < self._size
+
+    def _move_to(self, epoch: int, start: int, resumes_loop: bool = False) -> None:
         self._left_at_end = False
-        self._epoch = epoch
-        self._start = start
-        self._loops: list[Loop] = []
+        self._epoch, self._start, self._resumes_loop = epoch, start, resumes_loop
+        self._loops: list[_Progress] = []
+        self._join = None
         self.clean()
         if self.auto_reload:
             self.refresh()
@@ -242,6 +311,8 @@ class DataLoader(GluonLoader):
         return rank_batches(start, self._order.batch_ends(epoch, start), self._rank, self._size)
 
     def _start_loading(self) -> Prefetcher:
+        if not self._start and not self._resumes_loop:  # the run that saved has done so already
+            self._workers.separate_generators(self._job_rank)
         indices = self._order.indices(self._epoch)
         # A seed for each batch, so that augmentation does not depend on which worker loads it.
         seed_at = partial(derive_seed, self._seed, self._epoch, self._job_rank)
@@ -270,7 +341,7 @@ def _global_batch(batch_size: int | None, global_batch_size: int | None, size: i
 
 
 def _start_workers(
-    dataset: Any, batchify_fn: Callable, count: int, threads: bool, timeout: float
+    dataset: Any, batchify_fn: Callable, count: int, threads: bool, timeout: float, job: Job
 ) -> Workers:
     if not isinstance(timeout, Real) or not timeout > 0:
         raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}.")
@@ -281,7 +352,7 @@ def _start_workers(
         return batchify_fn([dataset[index] for index in indices])
 
     if count == 0:
-        return NoWorkers(load)
+        return NoWorkers(load, job.rank if job.size > 1 else None)
     return (ThreadWorkers if threads else ProcessWorkers)(load, count, min(timeout, _LONGEST_WAIT))
 
 

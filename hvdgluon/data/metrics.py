@@ -1,4 +1,4 @@
-"""`reduce_metric`: the value that one process would have had from all the ranks' samples."""
+"""Metrics with the value that one process would have had from all the ranks' samples."""
 
 import copy
 from collections import defaultdict
@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 import mxnet as mx
 import numpy as np
 
-from hvdgluon.comm.job import current_group
-from hvdgluon.data.activity import loaded_indices
+from hvdgluon.comm.job import array_like, current_group
 from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.tensors import coco
-from hvdgluon.tensors.metrics import State, rule_for
+from hvdgluon.tensors.metrics import State, is_per_batch, rule_for
 
 Metric = TypeVar("Metric")
 Merge = Callable[[Any, Any], Any]
@@ -41,7 +40,9 @@ def reduce_metric(
     if indices is not None and not isinstance(indices, Iterable):
         raise UsageError(f"indices must be a list of whole numbers, not {indices!r}.")
     given = None if indices is None else [whole_number("Each index", each) for each in indices]
-    find_indices = loaded_indices if given is None else lambda count, lengths: given
+    find_indices = (
+        current_group().loading.indices if given is None else lambda count, lengths: given
+    )
     # Judged after the exchange, so that all ranks raise together: a subclass may have added its
     # state only where it saw samples.
     snapshot = _snapshot(
@@ -49,6 +50,30 @@ def reduce_metric(
     )
     snapshots = current_group().allgather(snapshot, call="reduce_metric")
     return _merged(metric, snapshots, merge)
+
+
+def gather_batch(arrays: Any, axis: int = 0) -> Any:
+    """The global batch, on every rank: all ranks' arrays joined on `axis`, in rank order.
+
+    `arrays` is an NDArray or a list of them, and so is the result. All ranks call it together. One
+    without a batch passes None.
+    """
+    is_list = isinstance(arrays, list | tuple)
+    own = list(arrays) if is_list else [] if arrays is None else [arrays]
+    if not all(isinstance(array, mx.nd.NDArray) for array in own):
+        raise UsageError("gather_batch takes an NDArray or a list of them. Use job.allgather().")
+    everyone = current_group().allgather((is_list, [a.asnumpy() for a in own]), "gather_batch")
+    if not (sent := [(was_list, parts) for was_list, parts in everyone if parts]):
+        return None
+    try:
+        whole = [np.concatenate(each, axis) for each in zip(*(p for _, p in sent), strict=True)]
+    except ValueError as error:
+        raise JobError(
+            f"gather_batch needs arrays that differ only on axis {axis}: {error}"
+        ) from None
+    models = own or [mx.nd.empty(1)] * len(whole)
+    gathered = list(map(array_like, models, whole))
+    return gathered if sent[0][0] else gathered[0]
 
 
 def _members(metric: Any) -> list[Any]:
@@ -65,6 +90,7 @@ def _snapshot(metric: Any, find_indices: coco.FindIndices, prefer_merge: bool) -
         "members": [_snapshot(member, find_indices, False) for member in _members(metric)],
         "added": added,
         "prefers_merge": prefer_merge,
+        "has_batch_scores": is_per_batch(metric) and metric.global_num_inst + metric.num_inst > 0,
         "counts": None,
         "attributes": None,
     }
@@ -86,6 +112,12 @@ def _merged(metric: Any, snapshots: list[State], merge: Merge | None) -> Any:
         raise JobError(
             f"The ranks passed different metrics to reduce_metric: {kinds}. Build the same metrics "
             "on every rank, and reduce them in the same order."
+        )
+    if sum(each["has_batch_scores"] and not each["prefers_merge"] for each in snapshots) > 1:
+        raise UsageError(
+            f"{type(metric).__name__} averages a score of each batch, so the ranks' values do not "
+            "add up to one process's. Give it whole batches, and leave reduce_metric out:\n"
+            "    metric.update(*hvdgluon.gather_batch([label, output]))"
         )
     rule = rule_for(metric)
     counts = [snapshot["counts"] for snapshot in snapshots]

@@ -1,18 +1,15 @@
 """The global order of an epoch and its batches: the same on every rank, at any job size."""
 
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from hvdgluon.data.activity import note_sampler_order
-from hvdgluon.data.batching import derive_seed, regular_ends, shuffled
-from hvdgluon.data.sampler import SplitSampler
+from hvdgluon.data.batching import regular_ends, shuffled
 from hvdgluon.data.sampler_state import SamplerState
 from hvdgluon.errors import UsageError
+from hvdgluon.tensors.randomness import derive_seed, seeded_numpy_and_python
 
 _COMPARED = 256
 
@@ -98,7 +95,7 @@ class GlobalOrder:
             return
         kind = type(sampler)
         from_gluoncv = kind.__module__.startswith("gluoncv.") and "Split" in kind.__name__
-        if from_gluoncv or (isinstance(sampler, SplitSampler) and sampler.num_parts > 1):
+        if from_gluoncv or getattr(sampler, "num_parts", 1) > 1:
             raise UsageError(
                 f"{kind.__name__} already gives one rank's share, which DataLoader would split "
                 "again. Use shuffle=True in its place, or pass shard=False."
@@ -114,10 +111,12 @@ class GlobalOrder:
                 "it yields only this rank's samples, pass shard=False."
             )
 
-    def note_order(self, epoch: int) -> None:
-        """Have the trainer compare it between ranks: a sampler's own generator may differ."""
-        if self._state_names:
-            note_sampler_order(repr(self._draw(epoch).indices[:_COMPARED].tolist()).encode())
+    def checksum(self, epoch: int) -> int | None:
+        """Of a sampler's order, which may depend on more than the seed and the epoch."""
+        if self._sampler is None:
+            return None
+        indices, ends = self._draw(epoch)
+        return zlib.crc32(repr((indices[:_COMPARED].tolist(), ends[:_COMPARED])).encode())
 
     def _total(self, epoch: int) -> int:
         return self._rolled_into(epoch) + self._drawn_length(epoch)
@@ -160,7 +159,7 @@ class GlobalOrder:
 
     def _draw_from_sampler(self, epoch: int) -> _Draw:
         sampler = self._sampler
-        with _seeded_generators(derive_seed(self._seed, epoch)):
+        with seeded_numpy_and_python(derive_seed(self._seed, epoch)):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
             before = SamplerState(sampler, self._dataset)
@@ -182,15 +181,3 @@ def _require_length(sampler: Any) -> None:
             f"A sampler needs __iter__ and __len__, and {type(sampler).__name__} has no length. "
             "DataLoader reads it to the end in every epoch: pass a list, or add __len__."
         ) from None
-
-
-@contextmanager
-def _seeded_generators(seed: int) -> Iterator[None]:
-    numpy_state, python_state = np.random.get_state(), random.getstate()
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)

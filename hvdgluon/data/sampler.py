@@ -1,11 +1,11 @@
 """`SplitSampler`: one rank's share of the indices, for a stock Gluon loader."""
 
+import zlib
 from collections.abc import Iterator
 
 from mxnet.gluon.data import Sampler
 
-from hvdgluon.comm.job import current_job
-from hvdgluon.data.activity import note_loop
+from hvdgluon.comm.job import current_group, current_job, has_joined
 from hvdgluon.data.batching import share, shuffled, whole_number
 from hvdgluon.errors import UsageError
 
@@ -59,8 +59,14 @@ class SplitSampler(Sampler):
     def __iter__(self) -> Iterator[int]:
         epoch = self._epoch
         order = shuffled(self._length, self._seed, epoch) if self._shuffle else range(self._length)
-        loaded, indices = note_loop(self._length), list(map(int, order[self._share]))
+        indices, loaded = list(map(int, order[self._share])), []
+        if has_joined():
+            loading = current_group().loading
+            loaded = loading.note_loop(self._length)
+            if self.num_parts == current_job().size > 1:
+                deal = (self._length, self._shuffle and (self._seed, epoch))
+                loading.orders.add(zlib.crc32(repr(deal).encode()))
         yield from indices
-        loaded.add(indices)
+        loaded.append(indices)
         if self._epoch == epoch:
             self._epoch += 1

@@ -14,7 +14,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import count
 from multiprocessing.connection import Connection
 from multiprocessing.pool import AsyncResult, ThreadPool
@@ -28,6 +28,7 @@ import numpy as np
 
 from hvdgluon.errors import JobError
 from hvdgluon.launch.slurm import stop_signals
+from hvdgluon.tensors.randomness import own_draws, seed_mxnet_for, seed_numpy_and_python_for
 
 Load = Callable[[list[Any]], Any]
 
@@ -40,6 +41,9 @@ class Task(NamedTuple):
 
 
 class Workers(Protocol):
+    def separate_generators(self, rank: int) -> None:
+        """Before a loop, so that ranks that seed alike augment differently."""
+
     def submit(self, task: Task) -> Any:
         """Start on a batch, and return a ticket for it."""
 
@@ -53,21 +57,26 @@ class Workers(Protocol):
 class NoWorkers:
     """Loads each batch in the caller, when it is collected."""
 
-    def __init__(self, load: Load) -> None:
-        self._load = load
+    def __init__(self, load: Load, rank: int | None) -> None:
+        """`rank` is None in a job of one, which uses the script's generators as Gluon does."""
+        self._load, self._rank = load, rank
+
+    def separate_generators(self, rank: int) -> None:
+        seed_mxnet_for(rank)  # its state cannot be put back after each batch
 
     def submit(self, task: Task) -> Task:
         return task
 
     def collect(self, ticket: Task) -> Any:
-        return self._load(ticket.indices)
+        with nullcontext() if self._rank is None else own_draws(self._rank):
+            return self._load(ticket.indices)
 
     def forget(self, ticket: Task) -> None:
         """No work has started, so there is none to drop."""
 
 
 class ThreadWorkers:
-    """Threads share the process's random generators, so the task's seed is not used."""
+    """Threads share NumPy's and Python's generators. Each has its own of MXNet's."""
 
     def __init__(self, load: Load, workers: int, timeout: float) -> None:
         self._load = load
@@ -76,8 +85,11 @@ class ThreadWorkers:
         self._pool = ThreadPool(workers, mx.util.set_np, numpy_mode)
         Finalize(self, self._pool.terminate, exitpriority=20)
 
+    def separate_generators(self, rank: int) -> None:
+        seed_numpy_and_python_for(rank)
+
     def submit(self, task: Task) -> AsyncResult:
-        return self._pool.apply_async(self._load, (task.indices,))
+        return self._pool.apply_async(_load_seeded, (self._load, task))
 
     def collect(self, ticket: AsyncResult) -> Any:
         ticket.wait(self._timeout)
@@ -113,6 +125,9 @@ class ProcessWorkers:
             process.start()
             self._processes.append(process)
             theirs.close()
+
+    def separate_generators(self, rank: int) -> None:
+        """Each task has its own seed."""
 
     def submit(self, task: Task) -> int:
         ticket = next(self._tickets)
@@ -150,6 +165,11 @@ class ProcessWorkers:
             ) from None
         if ticket in self._wanted:
             self._arrived[ticket] = (value, failure)
+
+
+def _load_seeded(load: Load, task: Task) -> Any:
+    mx.random.seed(task.seed >> 1, mx.cpu())  # A C int. A forked child must not touch a GPU.
+    return load(task.indices)
 
 
 def _too_slow(timeout: float) -> JobError:
@@ -202,8 +222,7 @@ def _reply(load: Load, ticket: int, task: Task) -> memoryview:
     try:
         random.seed(task.seed)
         np.random.seed(task.seed)
-        mx.random.seed(task.seed >> 1, mx.cpu())  # A C int. A forked child must not touch a GPU.
-        return ForkingPickler.dumps((ticket, load(task.indices), None))
+        return ForkingPickler.dumps((ticket, _load_seeded(load, task), None))
     except Exception as error:
         failure = traceback.format_exc()
         try:

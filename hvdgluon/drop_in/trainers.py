@@ -6,13 +6,10 @@ from hvdgluon import horovod
 from hvdgluon.drop_in.store import Store
 from hvdgluon.errors import UsageError
 from hvdgluon.trainers.asynchronous.trainer import AsyncTrainer
-from hvdgluon.trainers.batch_norm.convert import convert_gluons_own
 from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer, StockCompatibleTrainer
 
 
 class _ForUnchangedScript:
-    _handle_sync_batch_norm = staticmethod(convert_gluons_own)
-
     @staticmethod
     def _listen_for_sigterm() -> None:
         """A stock script never looks at `should_stop`, so SIGTERM must end it as before."""

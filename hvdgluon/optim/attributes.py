@@ -2,12 +2,18 @@
 
 import collections
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.lr_scheduler import LRScheduler
+from mxnet.lr_scheduler import (
+    CosineScheduler,
+    FactorScheduler,
+    LRScheduler,
+    MultiFactorScheduler,
+    PolyScheduler,
+)
 
 from hvdgluon.errors import UsageError
 
@@ -15,6 +21,7 @@ _OBJECT = "$object"
 _CODE = {_OBJECT: "code"}
 _LEAVES = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, mx.nd.NDArray)
 _MAX_DEPTH = 8
+_SCHEDULERS = (CosineScheduler, FactorScheduler, MultiFactorScheduler, PolyScheduler)
 
 
 def capture(owner: Any, leave_out: Collection[str] = (), depth: int = 0) -> dict[str, Any]:
@@ -72,6 +79,44 @@ def _holds_plain_state(value: Any) -> bool:
         "logging",
         "mxnet",
     )
+
+
+def without_changed(saved: dict[str, Any], then: Sequence[Any], now: Any) -> dict[str, Any]:
+    """A snapshot, less the attributes that are `now` unlike any that its run began with, `then`."""
+    kept = {}
+    for name, value in saved["attributes"].items():
+        earlier = [one["attributes"][name] for one in then if name in one["attributes"]]
+        own = now["attributes"].get(name)
+        if not earlier or name == "num_update" or any(_is_same(one, own) for one in earlier):
+            kept[name] = value
+        elif len({_kind(one) for one in (value, own, *earlier)}) == 1 and _has_own_progress(own):
+            kept[name] = without_changed(value, earlier, own)
+    return saved | {"attributes": kept}
+
+
+def _kind(captured: Any) -> str | None:
+    return captured.get(_OBJECT) if isinstance(captured, dict) else None
+
+
+def _has_own_progress(captured: Any) -> bool:
+    """MXNet's schedulers need none: they find their place from the number of updates."""
+    if (kind := _kind(captured)) is None or "attributes" not in captured:
+        return False
+    return kind not in {own.__name__ for base in _SCHEDULERS for own in (base, *subclasses(base))}
+
+
+def _is_same(one: Any, other: Any) -> bool:
+    """NDArrays and generators are state and not settings, so any two count as the same."""
+    if isinstance(one, mx.nd.NDArray) or _kind(one) == "generator":
+        return True
+    if isinstance(one, dict) and isinstance(other, dict):
+        if "attributes" in one and "attributes" in other and _kind(one) == _kind(other):
+            one, other = one["attributes"], other["attributes"]
+            return all(_is_same(one[name], other[name]) for name in one.keys() & other.keys())
+        return one.keys() == other.keys() and all(_is_same(one[key], other[key]) for key in one)
+    if isinstance(one, list | tuple) and isinstance(other, list | tuple):
+        return len(one) == len(other) and all(map(_is_same, one, other))
+    return np.array_equal(one, other)
 
 
 def prepare(owner: Any, snapshot: dict[str, Any]) -> list[tuple[Any, str, Any]]:

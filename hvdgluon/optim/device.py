@@ -9,6 +9,7 @@ from mxnet.optimizer import Optimizer
 
 from hvdgluon.optim.flat import Weights
 from hvdgluon.optim.plain import PlainOptimizer
+from hvdgluon.optim.settings import only_queues_operators
 from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.layout import TensorSpec
@@ -47,8 +48,9 @@ class DeviceOptimizer(PlainOptimizer):
                 parts += [buffer.gradient(i, buffer.ctx).astype("float32", False) for i in chosen]
         return _norm(mx.nd.concat(*map(_norm, parts), dim=0))
 
-    def has_states(self, param_indices: Collection[int]) -> bool:
-        return all(index in self._updater.states for index in param_indices)
+    def can_queue(self, param_indices: Collection[int]) -> bool:
+        has_states = all(index in self._updater.states for index in param_indices)
+        return has_states and only_queues_operators(self.optimizer)
 
     def state_arrays(self, param_indices: Collection[int]) -> list[NDArray]:
         return list(arrays_in([self._updater.states[index] for index in param_indices]))

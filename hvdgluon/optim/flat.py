@@ -62,6 +62,10 @@ class FlatOptimizer(ABC):
             self.update(self.gradient, weights, param_indices, checked)
         return checked is not None
 
+    def can_queue(self, param_indices: Collection[int]) -> bool:
+        """Whether a thread can finish this update while the script goes on."""
+        return False
+
     @abstractmethod
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
         """Leave the addends' sum in `gradient`, and return its squared norm."""

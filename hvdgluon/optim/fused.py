@@ -56,6 +56,9 @@ class FusedOptimizer(FlatOptimizer):
         """Flat, in the layout's order. SGD has none until it has momentum."""
         return self._buffers if self.rules.has_state else []
 
+    def can_queue(self, param_indices: Collection[int]) -> bool:
+        return True
+
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
         self._choose(param_indices)
         started = time.perf_counter()

@@ -12,7 +12,7 @@ from hvdgluon.optim import attributes
 from hvdgluon.optim.flat import FlatOptimizer
 from hvdgluon.optim.fused import FusedOptimizer, is_fusable
 from hvdgluon.optim.plain import PlainOptimizer
-from hvdgluon.optim.state import StateDict, configure, state_of
+from hvdgluon.optim.state import Snapshot, configure, snapshot_of
 from hvdgluon.tensors.layout import Layout, TensorSpec, allocate
 from kvstore.native import as_ndarray
 
@@ -54,12 +54,12 @@ class FlatModel:
     ) -> None:
         self.flat_optimizer.update(gradient, self, param_indices, scale)
 
-    def state_dict(self) -> StateDict:
+    def snapshot(self) -> Snapshot:
         weights = {i: s.values(self.weights).copy() for i, s in self.layout.segments.items()}
         states = self.flat_optimizer.export_states()
-        return state_of(self.optimizer, self._param_count, states, weights)
+        return snapshot_of(self.optimizer, self._param_count, states, weights)
 
-    def load_state_dict(self, state: StateDict) -> None:
+    def restore(self, state: Snapshot) -> None:
         """Weights that `state` lacks stay as they are."""
         segments = self.layout.segments
         for index in segments.keys() & state["weights"].keys():

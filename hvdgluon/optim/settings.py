@@ -4,6 +4,7 @@ import operator
 from typing import Any
 
 import numpy as np
+from mxnet.lr_scheduler import CosineScheduler, PolyScheduler
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.tensors.optimizers import COUNT_ATTRIBUTES
@@ -48,6 +49,15 @@ def current_rate(optimizer: Optimizer) -> float | None:
         if optimizer.num_update > 0:
             raise
         return None
+
+
+def catch_up_scheduler(optimizer: Optimizer) -> None:
+    """Past their end, MXNet's cosine and polynomial schedules repeat the rate last asked for."""
+    scheduler = optimizer.lr_scheduler
+    if isinstance(scheduler, CosineScheduler | PolyScheduler) and (
+        optimizer.num_update >= scheduler.max_update
+    ):
+        scheduler(scheduler.max_update)
 
 
 def multipliers(optimizer: Optimizer, count: int) -> list[tuple[float, float]]:

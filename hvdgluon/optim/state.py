@@ -1,4 +1,4 @@
-"""The one shape in which an optimizer's state moves between workers, servers and Redis."""
+"""An optimizer's state by parameter index, as it moves between workers, servers and Redis."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
@@ -15,7 +15,7 @@ States = dict[int, Any]
 """By parameter index, what the optimizer's create_state returns: arrays, often in tuples."""
 
 
-class StateDict(TypedDict):
+class Snapshot(TypedDict):
     """The dicts and `multipliers` go by parameter index. Redis stores the values in this order."""
 
     weights: dict[int, np.ndarray]
@@ -27,13 +27,13 @@ class StateDict(TypedDict):
     multipliers: list[tuple[float, float]]
 
 
-def state_of(
+def snapshot_of(
     optimizer: Optimizer,
     param_count: int,
     states: States,
     weights: dict[int, np.ndarray] | None = None,
-) -> StateDict:
-    return StateDict(
+) -> Snapshot:
+    return Snapshot(
         weights=weights or {},
         states=states,
         counts=dict(update_counts(optimizer)),
@@ -42,18 +42,18 @@ def state_of(
     )
 
 
-def values_of(state: StateDict) -> tuple:
-    return tuple(state[key] for key in StateDict.__annotations__)  # type: ignore[literal-required]
+def values_of(state: Snapshot) -> tuple:
+    return tuple(state[key] for key in Snapshot.__annotations__)  # type: ignore[literal-required]
 
 
-def state_from_values(*values: Any) -> StateDict:
+def snapshot_from_values(*values: Any) -> Snapshot:
     weights, states, counts, optimizer, multipliers = values
-    return StateDict(
+    return Snapshot(
         weights=weights, states=states, counts=counts, optimizer=optimizer, multipliers=multipliers
     )
 
 
-def num_update_of(state: StateDict) -> int:
+def num_update_of(state: Snapshot) -> int:
     return int(state["optimizer"]["attributes"]["num_update"])
 
 

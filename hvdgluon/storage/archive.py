@@ -31,8 +31,8 @@ def write(file: IO[bytes], kind: str, version: int, content: Flattened) -> None:
                 np.save(member, array, allow_pickle=False)
 
 
-def read(file: IO[bytes], kind: str, newest: int, label: str) -> dict[str, Any]:
-    """The zip's own checksums cover every member."""
+def read(file: IO[bytes], kind: str, newest: int, label: str) -> tuple[dict[str, Any], int]:
+    """The content and its format. The zip's own checksums cover every member."""
     try:
         with zipfile.ZipFile(file) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
@@ -45,7 +45,7 @@ def read(file: IO[bytes], kind: str, newest: int, label: str) -> dict[str, Any]:
                     with archive.open(name) as member:
                         arrays[name[:-4]] = np.lib.format.read_array(member, allow_pickle=False)
                         member.read()  # the checksum is tested at the member's end
-        return codec.unflatten(manifest["content"], arrays)
+        return codec.unflatten(manifest["content"], arrays), manifest["format"]
     except UsageError:
         raise
     except Exception as error:  # a damaged zip fails in a dozen ways

@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import json
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -13,13 +14,28 @@ from mxnet.gluon import Block, HybridBlock, Parameter
 
 Node = dict[str, Any]
 """An operator in a graph's JSON: its "op", "name", "attrs" and "inputs"."""
-Rewrite = Callable[[Node], list[Node]]
-"""Gives a chain of operators in place of one. That of the same name keeps the further inputs."""
+Rewrite = Callable[[Node], Node]
 
 
 def all_blocks() -> Iterator[Block]:
     """Those of the whole process. A block does not know its parents, nor a parameter its block."""
     return (item for item in gc.get_objects() if issubclass(type(item), Block) and vars(item))
+
+
+def blocks_around(parameters: Collection[Parameter]) -> list[Block]:
+    """Those that hold any of the parameters, themselves or in a descendant."""
+    wanted, parents, found = set(parameters), defaultdict(list), []
+    for block in all_blocks():
+        for child in vars(block).get("_children", {}).values():
+            parents[id(child)].append(block)
+        if not wanted.isdisjoint(vars(block).get("_reg_params", {}).values()):
+            found.append(block)
+    seen = set(map(id, found))
+    for block in found:
+        new = {id(parent): parent for parent in parents[id(block)] if id(parent) not in seen}
+        seen.update(new)
+        found += new.values()
+    return found
 
 
 def blocks_in(net: Block) -> list[Block]:
@@ -44,11 +60,8 @@ def operator_attributes(layer: Block) -> dict[str, Any]:
 
 def forget_graphs_with(parameters: Collection[Parameter]) -> None:
     """Hybridized blocks that hold any of them will trace their graphs again."""
-    wanted = set(parameters)
-    for block in all_blocks():
-        if vars(block).get("_cached_graph") and not wanted.isdisjoint(
-            parameter for inner in blocks_in(block) for parameter in own_parameters(inner)
-        ):
+    for block in blocks_around(parameters):
+        if vars(block).get("_cached_graph"):
             block._clear_cached_op()
 
 
@@ -88,19 +101,6 @@ def rewritten_graph(block: HybridBlock, rewrite: Rewrite) -> Iterator[None]:
 def _rewritten(rewrite: Rewrite, graph: dict[str, Any]) -> dict[str, Any]:
     if "heads" not in graph:  # some other object of the JSON
         return graph
-    nodes: list[Node] = []
-    moved: list[tuple[int, int]] = []
-
-    def follow(index: int, output: int, version: int = 0) -> list[int]:
-        return [moved[index][0], moved[index][1] + output, version]
-
-    for old in graph["nodes"]:
-        inputs = [follow(*entry) for entry in old["inputs"]]
-        for node in rewrite(old):
-            takes_all = node["name"] == old["name"]
-            nodes.append(node | {"inputs": inputs if takes_all else inputs[:1]})
-            inputs = [[len(nodes) - 1, 0, 0], *inputs[1:]]
-        moved.append((inputs[0][0], inputs[0][1]))
-    variables = [index for index, node in enumerate(nodes) if node["op"] == "null"]
-    heads = [follow(*entry) for entry in graph["heads"]]
-    return {"nodes": nodes, "arg_nodes": variables, "heads": heads, "attrs": graph.get("attrs", {})}
+    nodes = list(map(rewrite, graph["nodes"]))
+    # "node_row_ptr" counts each operator's outputs, which may have changed.
+    return {name: part for name, part in graph.items() if name != "node_row_ptr"} | {"nodes": nodes}

@@ -4,11 +4,16 @@
 // data, and in backward its gradient, are blocked alike, Python gets them as they lie, with the
 // shape (N, C / block, ..., block), and the result is blocked too.
 //
+// Two more things differ from Custom. Backward declares that it writes the running statistics. And
+// both directions ask for the random generator, of which there is one: the engine then runs them
+// one at a time, in the order of the script, even in a graph with static shapes.
+//
 // MXNet's wheels come from GCC 4.8, so two things are out of bounds here: whatever follows a
 // std::unordered_map in a class, as a Node's inputs do, and a std::function with value arguments.
 
 #include <mxnet/ndarray.h>
 #include <mxnet/op_attr_types.h>
+#include <mxnet/resource.h>
 #include <nnvm/op_attr_types.h>
 
 namespace mxnet {
@@ -26,8 +31,11 @@ namespace {
 using namespace mxnet;
 using Arrays = std::vector<NDArray>;
 
+bool python_takes_blocks;
+
 // The channels in a block. 0 unless the array is float32 in a layout such as nChw16c, unpadded.
 int block_of(const NDArray &array) {
+  if (!python_takes_blocks) return 0;
   if (!array.IsMKLDNNData() || array.IsView() || array.dtype() != mshadow::kFloat32) return 0;
   const dnnl_memory_desc_t &desc = array.ptr_->mkl_mem_->desc.data;
   const dnnl_blocking_desc_t &layout = desc.format_desc.blocking;
@@ -140,15 +148,22 @@ Op &derive(const std::string &name, const std::string &parent, FStatefulComputeE
   set(op, "FStatefulComputeEx<cpu>", compute);
   set(op, "FStatefulComputeEx<gpu>", compute);
   set(op, "TIsMKLDNN", true);
+  set<FResourceRequest>(op, "FResourceRequest", [](const nnvm::NodeAttrs &) {
+    return std::vector<ResourceRequest>{ResourceRequest::kRandom};
+  });
   return op;
 }
 }  // namespace
 
-extern "C" void register_operator(const char *name) {
+extern "C" void register_operator(const char *name, int takes_blocks) {
+  python_takes_blocks = takes_blocks;
   const auto compute = in_blocks(with_no_empty_input(compute_of("_backward_Custom")), 2);
   Op &backward = derive(std::string("_backward") + name, "_backward_Custom", compute);
   set(backward, "TIsBackward", true);
   set(backward, "TIsLayerOpBackward", true);
+  set<nnvm::FMutateInputs>(backward, "FMutateInputs", [](const nnvm::NodeAttrs &) {
+    return std::vector<uint32_t>{2, 3};  // after the gradient and the data
+  });
 
   Op &forward = derive(name, "Custom", in_blocks(compute_of("Custom"), 1));
   inherit<FCreateOpState>(forward, "Custom", "FCreateOpState");

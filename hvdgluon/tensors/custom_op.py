@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import sys
-import warnings
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -11,7 +10,6 @@ from typing import Any
 import mxnet as mx
 from mxnet.base import _LIB, check_call
 
-from hvdgluon.errors import HvdgluonError
 from hvdgluon.tensors import kernel
 from hvdgluon.tensors.kernel_build import build_custom_op, load
 
@@ -19,18 +17,11 @@ NAME = "_hvdgluon_Custom"
 
 
 @functools.cache
-def is_available() -> bool:
-    """The first call registers it, or warns. Only the kernel can read blocked arrays."""
-    if kernel.library() is None:
-        return False
-    try:
-        library = load(build_custom_op())
-    except HvdgluonError as error:
-        warnings.warn(f"sync_batch_norm will be slower. {error}", RuntimeWarning, stacklevel=2)
-        return False
+def register() -> None:
+    """It is compiled at the first use on a host where `hvdgluon setup` has not run."""
+    library = load(build_custom_op())
     mx.nd.waitall()  # the engine's threads read MXNet's tables of operators without a lock
-    library.register_operator(NAME.encode())
-    return True
+    library.register_operator(NAME.encode(), kernel.library() is not None)  # it reads the blocks
 
 
 def call(operators: ModuleType, data: Any, *others: Any, **attributes: Any) -> Any:
@@ -43,6 +34,7 @@ def call(operators: ModuleType, data: Any, *others: Any, **attributes: Any) -> A
 
 @functools.cache
 def _function(operators: ModuleType) -> Callable[..., Any]:
+    register()
     handle = ctypes.c_void_p()
     check_call(_LIB.NNGetOpHandle(NAME.encode(), ctypes.byref(handle)))
     if operators is mx.sym:

@@ -17,6 +17,8 @@ from kvstore.native import as_ndarray, as_numpy
 class DeviceBuffer(GradientBuffer):
     """Each bucket is one float32 array on the device, and perhaps one in pinned memory."""
 
+    is_on_device = True
+
     def __init__(
         self,
         parameters: Sequence[Parameter],

@@ -41,6 +41,8 @@ class GradientBuffer:
     arrays. A graph with static_shape=True would go on writing to the old ones, unnoticed.
     """
 
+    is_on_device = False
+
     def __init__(self, parameters: Sequence[Parameter], layout: Layout, flat: np.ndarray) -> None:
         self.layout = layout
         self.flat = flat

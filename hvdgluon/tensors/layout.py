@@ -82,13 +82,13 @@ class Layout:
     def __init__(
         self, specs: Iterable[TensorSpec], message_size: int | None = None, rows_apart: bool = False
     ) -> None:
-        """With `rows_apart`, sparse gradients get no segment, and travel as rows."""
+        """With `rows_apart`, sparse and float64 gradients get no segment, and travel as rows."""
         self.specs = list(specs)
         self.segments: dict[int, Segment] = {}
         self.sparse: dict[int, TensorSpec] = {}
         self.length = 0
         for spec in self.specs:
-            if spec.sparse and rows_apart:
+            if rows_apart and (spec.sparse or spec.dtype == "float64"):
                 self.sparse[spec.param_index] = spec
                 continue
             self.segments[spec.param_index] = segment = Segment(

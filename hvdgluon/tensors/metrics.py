@@ -4,6 +4,9 @@ A metric's public face is its final value, and values cannot be combined: the co
 are private. Classes are named as strings because importing GluonCV is slow and can fail.
 """
 
+import dis
+import inspect
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -112,6 +115,29 @@ def _combine_voc(metric: Any, states: list[State]) -> None:
             metric._match[label].extend(matches.tolist())
 
 
+def _always(metric: Any) -> bool:
+    return True
+
+
+def _is_macro(metric: Any) -> bool:
+    return (
+        getattr(metric, "average", None) == "macro" or getattr(metric, "_average", None) == "macro"
+    )
+
+
+def _may_score_batches(metric: Any) -> bool:
+    """Unless its function can be seen to return `(sum, count)`, which the metric does not note."""
+    if not inspect.isfunction(function := getattr(metric._feval, "__func__", metric._feval)):
+        return True
+    function = inspect.getclosurevars(function).nonlocals.get("numpy_feval", function)
+    names = (
+        [op.opname for op in dis.get_instructions(function)] if inspect.isfunction(function) else []
+    )
+    return {before for before, name in itertools.pairwise(names) if name.startswith("RETURN_")} != {
+        "BUILD_TUPLE"
+    }
+
+
 @dataclass(frozen=True)
 class MergeRule:
     """How to merge one class of metric."""
@@ -122,6 +148,7 @@ class MergeRule:
     combine: Callable[[Any, list[State]], None] = _add
     exporter: Callable[[Any, tuple[str, ...]], State] = _export_attributes
     shared: tuple[str, ...] = ()  # Attributes too large to copy.
+    is_per_batch: Callable[[Any], bool] = lambda metric: False  # It averages the batches' scores.
 
     @property
     def is_coco(self) -> bool:
@@ -148,17 +175,33 @@ _MXNET = {
     "Accuracy": MergeRule(("axis",)),
     "CompositeEvalMetric": MergeRule(others=("metrics",)),
     "CrossEntropy": MergeRule(("eps",)),
-    "CustomMetric": MergeRule(("name",), others=("_feval", "_allow_extra_outputs")),
-    "F1": MergeRule(("average",), ("metrics",), combine=_combine_f1, exporter=_export_binary),
+    "CustomMetric": MergeRule(
+        ("name",), others=("_feval", "_allow_extra_outputs"), is_per_batch=_may_score_batches
+    ),
+    "F1": MergeRule(
+        ("average",),
+        ("metrics",),
+        combine=_combine_f1,
+        exporter=_export_binary,
+        is_per_batch=_is_macro,
+    ),
     "Loss": MergeRule(),
-    "MAE": MergeRule(),
-    "MCC": MergeRule(("_average",), ("_metrics",), combine=_combine_mcc, exporter=_export_binary),
-    "MSE": MergeRule(),
+    "MAE": MergeRule(is_per_batch=_always),
+    "MCC": MergeRule(
+        ("_average",),
+        ("_metrics",),
+        combine=_combine_mcc,
+        exporter=_export_binary,
+        is_per_batch=_is_macro,
+    ),
+    "MSE": MergeRule(is_per_batch=_always),
     "NegativeLogLikelihood": MergeRule(("eps",)),
     "PCC": MergeRule(counts=("k", "lcm", "gcm"), combine=_combine_pcc, exporter=_export_pcc),
-    "PearsonCorrelation": MergeRule(("average",), _MOMENTS, combine=_combine_pearson),
+    "PearsonCorrelation": MergeRule(
+        ("average",), _MOMENTS, combine=_combine_pearson, is_per_batch=_is_macro
+    ),
     "Perplexity": MergeRule(("ignore_label", "axis")),
-    "RMSE": MergeRule(),
+    "RMSE": MergeRule(is_per_batch=_always),
     "TopKAccuracy": MergeRule(("top_k",)),
 }
 _GLUONCV = {
@@ -175,7 +218,7 @@ _GLUONCV = {
         ("_in_vis_thresh",), "_recorded_ids", "_data_shape"
     ),
     "heatmap_accuracy.HeatmapAccuracy": MergeRule(
-        ("axis", "ignore_labels", "hm_type", "threshold")
+        ("axis", "ignore_labels", "hm_type", "threshold"), is_per_batch=_always
     ),
     "rcnn.MaskAccMetric": MergeRule(),
     "rcnn.MaskFGAccMetric": MergeRule(),
@@ -203,3 +246,9 @@ def rule_for(metric: Any) -> MergeRule | None:
     """The rule of the metric's nearest known class."""
     names = (f"{kind.__module__}.{kind.__qualname__}" for kind in type(metric).__mro__)
     return next((_RULES[name] for name in names if name in _RULES), None)
+
+
+def is_per_batch(metric: Any) -> bool:
+    """Whether its value depends on how the samples were batched, and so on the job's size."""
+    rule = rule_for(metric)
+    return rule is not None and rule.is_per_batch(metric)

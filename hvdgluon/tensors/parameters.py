@@ -13,7 +13,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.hooks import Hook
 from hvdgluon.storage.codec import read
-from hvdgluon.tensors.blocks import all_blocks
+from hvdgluon.tensors.blocks import blocks_around, blocks_in, own_parameters
 
 _GRADIENTS = operator.attrgetter("_grad")
 
@@ -47,7 +47,7 @@ def places_in_net(parameters: Sequence[Parameter], prefix: str | None) -> list[s
     A trainer is not given its net. `prefix` is that of the net's collect_params().
     """
     wanted = set(parameters)
-    candidates = [b for b in all_blocks() if prefix in (None, vars(b).get("_prefix"))]
+    candidates = [b for b in blocks_around(parameters) if prefix in (None, vars(b).get("_prefix"))]
     found = [places for places in map(by_place, candidates) if set(places.values()) == wanted]
     outermost = max(found, key=lambda places: len(min(places)), default={})
     names = {parameter: place for place, parameter in outermost.items()}
@@ -81,6 +81,11 @@ class ChangeDetector:
 def gradient_arrays(parameter: Parameter) -> list[NDArray] | None:
     """None if it is frozen, or not initialised yet."""
     return parameter._grad
+
+
+def weight_arrays(parameter: Parameter) -> list[NDArray]:
+    """On all contexts, without any of the hooks that a script's read would run."""
+    return parameter._data
 
 
 def read_weight(parameter: Parameter) -> np.ndarray:
@@ -183,14 +188,45 @@ class AroundDeferredInit(Hook):
                 self.call_original()
 
 
-class BeforeNewTrainer(Hook):
-    """Calls `release` when any gluon.Trainer is built on the parameter, a stock one included."""
+class BiasGradient(Hook):
+    """With oneDNN, a Dense layer writes its bias's gradient only together with its weight's.
 
-    method = "_set_trainer"
+    So while only the weight is frozen, it gets a gradient array that Gluon does not know of.
+    """
 
-    def release(self) -> None:
-        raise NotImplementedError
+    method = "data"
 
-    def __call__(self, trainer: Any) -> None:
-        self.release()
-        self.call_original(trainer)
+    def __init__(self, weight: Parameter, bias: Parameter) -> None:
+        super().__init__(weight)
+        self._bias = bias
+        self._marked: list[NDArray] | None = None
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        array, weight = self.call_original(*args, **options), self.owner
+        if weight._grad is None and weight._data is not self._marked:
+            self._mark(weight._data)
+        return array
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_marked": None}
+
+    def _mark(self, arrays: list[NDArray]) -> None:
+        if self._bias.grad_req != "null" and not is_on_gpu(self.owner):
+            with mx.autograd.pause():
+                mx.autograd.mark_variables(arrays, [array.copy() for array in arrays])
+            self._marked = arrays
+
+
+def let_biases_train(parameters: Sequence[Parameter], others: Sequence[Parameter]) -> None:
+    """The weight of a bias among `parameters` may be one of the `others`."""
+    weights = {p.name: p for p in (*others, *parameters) if len(p.shape or ()) == 2}
+    for bias in (p for p in parameters if p.name.endswith("bias")):
+        if weight := weights.get(bias.name.removesuffix("bias") + "weight"):
+            BiasGradient(weight, bias)
+
+
+def rest_of_net(parameters: Sequence[Parameter]) -> list[Parameter]:
+    """The other parameters of the blocks around these. A trainer is not given its net."""
+    inside = {inner for block in blocks_around(parameters) for inner in blocks_in(block)}
+    found = {p for block in inside for p in own_parameters(block)}
+    return sorted(found.difference(parameters), key=lambda parameter: parameter.name)

@@ -1,5 +1,7 @@
-"""Seeding MXNet's generators, whose state can be neither read nor saved."""
+"""Seeding the generators. The state of MXNet's can be neither read nor saved."""
 
+import hashlib
+import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +9,13 @@ from contextlib import contextmanager
 import mxnet as mx
 import numpy as np
 
-_SEEDS = 2**31 - 1
+_SEEDS = 2**31 - 1  # MXNet's seed is a C int
+
+
+def derive_seed(*parts: int | str) -> int:
+    """32 bits. Hashed, so that (seed 0, epoch 1) is unrelated to (seed 1, epoch 0)."""
+    digest = hashlib.sha256("/".join(map(str, parts)).encode()).digest()
+    return int.from_bytes(digest[:4], "little")
 
 
 def draw_seed() -> int:
@@ -18,19 +26,40 @@ def draw_seed() -> int:
     """
     with mx.autograd.pause():
         digits = mx.nd.random.multinomial(mx.nd.full(256, 1 / 256, mx.cpu()), shape=4)
-    return zlib.crc32(digits.asnumpy().tobytes()) % _SEEDS
+    return zlib.crc32(digits.asnumpy().tobytes())
 
 
-def derive_seed(*parts: int) -> int:
-    return int(np.random.SeedSequence(parts).generate_state(1)[0]) % _SEEDS
-
-
-def seed_generators(seed: int, ctx: mx.Context | None = None) -> None:
+def seed_mxnet(seed: int, ctx: mx.Context | None = None) -> None:
     """Seed every device. The numbers of the CPU and of `ctx` do not depend on a device id."""
-    mx.random.seed(seed)  # mixes each GPU's id into its seed
+    mx.random.seed(seed % _SEEDS)  # mixes each GPU's id into its seed
     # All CPU contexts share their generators, for which `ctx=` would only give other numbers.
     if ctx is not None and ctx.device_type == "gpu":
-        mx.random.seed(seed, ctx=ctx)
+        mx.random.seed(seed % _SEEDS, ctx=ctx)
+
+
+def seed_mxnet_for(rank: int) -> None:
+    """Rank 0 goes on with the script's numbers, and every other rank gets its own."""
+    if rank:
+        seed_mxnet(derive_seed(draw_seed(), rank))
+
+
+def seed_numpy_and_python_for(rank: int) -> None:
+    if rank:
+        np.random.seed(derive_seed(np.random.randint(_SEEDS), rank))
+        random.seed(derive_seed(random.getrandbits(32), rank))
+
+
+@contextmanager
+def seeded_numpy_and_python(seed: int) -> Iterator[None]:
+    """Afterwards both go on as if nothing was drawn."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 @contextmanager
@@ -39,41 +68,39 @@ def seeded(*parts: int, ctx: mx.Context | None = None) -> Iterator[None]:
 
     Afterwards each goes on with its own.
     """
-    continuation, numpy_state = draw_seed(), np.random.get_state()
-    seed = derive_seed(*parts)
-    seed_generators(seed, ctx)
-    np.random.seed(seed)
+    continuation, seed = draw_seed(), derive_seed(*parts)
+    seed_mxnet(seed, ctx)
+    try:
+        with seeded_numpy_and_python(seed):
+            yield
+    finally:
+        seed_mxnet(continuation)
+
+
+@contextmanager
+def own_draws(rank: int) -> Iterator[None]:
+    """Inside, NumPy and Python draw numbers that follow from their state and from the rank.
+
+    A generator that was used inside has then advanced by one number. So ranks that seed alike stay
+    alike, however much each has drawn.
+    """
+    numpy_before, python_before = np.random.get_state(), random.getstate()
+    np.random.seed(derive_seed(np.random.randint(_SEEDS), rank))
+    random.seed(derive_seed(random.getrandbits(32), rank))
+    numpy_seeded, python_seeded = _numpy_position(), random.getstate()
     try:
         yield
     finally:
-        mx.random.seed(continuation)
-        np.random.set_state(numpy_state)
+        uses_numpy = _numpy_position() != numpy_seeded
+        uses_python = random.getstate() != python_seeded
+        np.random.set_state(numpy_before)
+        random.setstate(python_before)
+        if uses_numpy:
+            np.random.randint(_SEEDS)
+        if uses_python:
+            random.getrandbits(32)
 
 
-class DrawDetector:
-    """Tells whether anything has drawn from MXNet's generators between two seedings."""
-
-    def __init__(self) -> None:
-        self.detections = 0
-        self._expected: tuple[int, float] | None = None
-        self._ctx = mx.cpu()
-
-    def look(self) -> int:
-        """Returns a new seed. Looking draws numbers, so `seed` must follow."""
-        found = self._draw()
-        self.detections += found != self._expected
-        return found[0]
-
-    def seed(self, seed: int, ctx: mx.Context | None = None) -> None:
-        self._ctx = ctx or self._ctx
-        seed_generators(seed, ctx)
-        self._expected = self._draw()
-        seed_generators(seed, ctx)
-
-    def _draw(self) -> tuple[int, float]:
-        with mx.autograd.pause():
-            return draw_seed(), mx.nd.random.uniform(shape=1, ctx=self._ctx).asnumpy().item()
-
-
-DETECTOR = DrawDetector()
-"""One for the process, as the generators are."""
+def _numpy_position() -> tuple[int, int]:
+    state = np.random.get_state(legacy=False)["state"]
+    return state["key"][0], state["pos"]

@@ -1,4 +1,7 @@
-"""Sparse gradients, kept as their rows. Nothing here costs more for a larger table."""
+"""Gradients outside the flat float32 buffer, kept as their rows: sparse ones, and float64 ones.
+
+Nothing here costs more for a larger sparse table.
+"""
 
 import math
 import zlib
@@ -11,6 +14,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
+from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.layout import TensorSpec
 from kvstore.native import as_numpy, row_sparse
 
@@ -22,6 +26,8 @@ class Rows(NamedTuple):
 
 
 def read_rows(array: NDArray) -> Rows:
+    if array.stype == "default":
+        return Rows(np.arange(len(array)), array.asnumpy())
     ids = array.indices.asnumpy()
     shape = (len(ids), *array.shape[1:])
     if not len(ids):
@@ -48,9 +54,9 @@ class SparseGradients:
             if not internals.gradient_arrays(parameter):
                 self.zero(index)
             elif index in summed:
-                self._held[index] = parameter.list_grad()[0]
+                self._held[index] = classic(parameter.list_grad()[0])
             else:
-                first, *others = internals.written_gradients(parameter)
+                first, *others = map(classic, internals.written_gradients(parameter))
                 self._held[index] = sum((g.as_in_context(first.context) for g in others), first)
 
     def is_of_table(self, index: int) -> bool:
@@ -68,7 +74,12 @@ class SparseGradients:
         """A new one, which an optimizer may overwrite."""
         if not isinstance(held := self._held[index], Rows):
             return held.copyto(ctx)
-        return row_sparse(*held, self.specs[index].shape).as_in_context(ctx)
+        spec = self.specs[index]
+        if spec.sparse:
+            return row_sparse(*held, spec.shape).as_in_context(ctx)
+        whole = np.zeros(spec.shape, spec.dtype)
+        whole[held.ids] = held.values
+        return mx.nd.array(whole, ctx, spec.dtype)
 
     def put(self, index: int, rows: Rows) -> None:
         with np.errstate(over="ignore"):  # too large for float16: the step reports it

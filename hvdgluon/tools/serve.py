@@ -7,14 +7,14 @@ from contextlib import suppress
 from hvdgluon.checkpoints import files
 from hvdgluon.checkpoints.api import Target, open_target
 from hvdgluon.errors import UsageError
-from hvdgluon.optim.state import StateDict, num_update_of
+from hvdgluon.optim.state import Snapshot, num_update_of
 from hvdgluon.storage import archive
 from hvdgluon.trainers.asynchronous import description
 from hvdgluon.trainers.asynchronous.description import Description
 from hvdgluon.trainers.asynchronous.primary import POLL_SECONDS, Primary, Say
 from hvdgluon.trainers.asynchronous.stored import register
+from hvdgluon.trainers.base import stored_trainer
 from hvdgluon.trainers.optimizer_state import Named, by_index, to_stored
-from hvdgluon.trainers.state import describe_trainer
 from kvstore.redis.connection import StoreError
 from kvstore.redis.queue import Queue
 
@@ -63,10 +63,10 @@ def serve(
     say(f"Stopped after {primary.num_update} updates.")
 
 
-def _save(target: Target, described: Description, state: StateDict) -> None:
+def _save(target: Target, described: Description, state: Snapshot) -> None:
     order, trained = described["order"], {index for index, _ in described["trained"]}
     named = [Named(i, described["names"][i], described["shapes"][i]) for i in order]
-    trainer = describe_trainer(
+    trainer = stored_trainer(
         [state["multipliers"][i] for i in order],
         ["write" if i in trained else "null" for i in order],
     )
@@ -77,18 +77,20 @@ def _save(target: Target, described: Description, state: StateDict) -> None:
     open_target(target).write(packed, _KEPT)
 
 
-def _load(target: Target) -> tuple[Description, StateDict] | None:
+def _load(target: Target) -> tuple[Description, Snapshot] | None:
     try:
         label, found = open_target(target).read()
     except FileNotFoundError:
         return None
-    weights, state = files.unpack(label, files.verify(label, found))
+    state = files.unpack(label, files.verify(label, found))
     if (described := state.get("served")) is None:
         raise UsageError(f"Another program saved {label}. Choose another --checkpoint.")
     entries = dict(zip(described["order"], state["optimizer"]["parameters"], strict=True))
     own = dict(zip(described["order"], state["trainer"]["parameters"], strict=True))
-    return described, StateDict(
-        weights={index: weights[described["places"][index]].asnumpy() for index in entries},
+    return described, Snapshot(
+        weights={
+            index: state["weights"][described["places"][index]].asnumpy() for index in entries
+        },
         states=by_index(entries, "state"),
         counts=by_index(entries, "updates"),
         optimizer=state["optimizer"]["optimizer"],

@@ -9,7 +9,7 @@ from mxnet.gluon import Block, Parameter
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.job import current_group
 from hvdgluon.errors import UsageError
-from hvdgluon.trainers.base import state_of_trainer
+from hvdgluon.trainers.base import require_own_trainer
 from hvdgluon.trainers.replicas import equalize, in_common_order, named
 from hvdgluon.trainers.statistics import average_statistics
 
@@ -54,19 +54,14 @@ def broadcast_optimizer_state(trainer: Any, root_rank: int = 0) -> None:
     That is its arrays, update counts, learning rate, scheduler position, other attributes and
     loss scale, whether or not the other ranks have any state yet.
     """
-    state, call = state_of_trainer(trainer), "broadcast_optimizer_state"
-    if state.save_group is not current_group():
-        raise UsageError(f"{call} needs a synchronous trainer, such as hvdgluon.Trainer.")
-    saved = current_group().on_root(
-        lambda: state.optimizer.describe(state.live_state()), call, root_rank
-    )
-    state.optimizer.load_state_dict(saved)
+    require_own_trainer(trainer)
+    trainer.broadcast_optimizer_state(root_rank, "broadcast_optimizer_state")
 
 
 def average_batch_norm(net: Any) -> None:
     """Give every rank the mean of all ranks' running statistics. All ranks call it together.
 
-    Call it before evaluating, so that all ranks evaluate one model. It takes a net or parameters.
+    It takes a net or parameters. `Trainer` does this for its own at each update.
     """
     params = net.collect_params() if isinstance(net, Block) else net
     average_statistics(current_group(), [item for _, item in named(params)], "average_batch_norm")

@@ -9,10 +9,11 @@ import mxnet as mx
 from mxnet.gluon import Parameter, Trainer
 
 from hvdgluon.errors import UsageError
-from hvdgluon.optim import attributes
-from hvdgluon.optim.state import StateDict, States, copy_state
+from hvdgluon.optim import attributes, settings
+from hvdgluon.optim.state import Snapshot, States, copy_state
 from hvdgluon.storage import codec
 from hvdgluon.tensors import optimizers
+from hvdgluon.trainers.synchronous.accumulator import users_grad_req
 from kvstore.matching import match_by_name, shapes_fit
 
 _DECIDE_THE_ARRAYS = ("momentum", "centered", "multi_precision")
@@ -24,12 +25,14 @@ class Named(NamedTuple):
     shape: list[int] | None
 
 
-def to_stored(state: StateDict, parameters: Sequence[Named], scaler: Any = None) -> dict[str, Any]:
+def to_stored(state: Snapshot, parameters: Sequence[Named], scaler: Any = None) -> dict[str, Any]:
     counts, states = state["counts"], state["states"]
     return {
         "optimizer": state["optimizer"],
         "loss_scaler": attributes.capture(scaler) if scaler else None,
         "has_arrays": True,
+        "built_with_momentum": False,
+        "initial": [],
         "parameters": [
             {"name": name, "shape": shape}
             | ({"updates": counts[index]} if index in counts else {})
@@ -37,6 +40,11 @@ def to_stored(state: StateDict, parameters: Sequence[Named], scaler: Any = None)
             for index, name, shape in parameters
         ],
     }
+
+
+def parameter_settings(parameter: Parameter) -> dict[str, Any]:
+    multipliers = {"lr_mult": parameter.lr_mult, "wd_mult": parameter.wd_mult}
+    return multipliers | {"grad_req": users_grad_req(parameter)}
 
 
 def by_index(entries: dict[int, dict[str, Any]], key: str) -> dict[int, Any]:
@@ -49,6 +57,9 @@ class OptimizerState:
 
     Loaded arrays wait here for the next step, because the live ones may be shared with other
     ranks or lie on the servers.
+
+    A setting resumes only if the script has it as the saving run had it at its beginning: when it
+    built the trainer, or first used it. Any other value is the user's change, and holds.
     """
 
     def __init__(
@@ -61,12 +72,20 @@ class OptimizerState:
         self.loaded_checksum = 0
         self._trainer = trainer
         self._as_built = {name: vars(trainer.optimizer).get(name) for name in _DECIDE_THE_ARRAYS}
+        self._initial = [self._settings()]
 
-    def describe(self, state: StateDict) -> dict[str, Any]:
+    def note_first_use(self) -> None:
+        if len(self._initial) == 1:
+            self._initial.append(self._settings())
+
+    def state_dict(self, state: Snapshot) -> dict[str, Any]:
         parameters = [(index, self.parameters[index]) for index in self.order]
         named = [Named(index, parameter.name, _shape(parameter)) for index, parameter in parameters]
         stored = to_stored(state, named, optimizers.loss_scaler(self._trainer))
-        return stored | {"built_with_momentum": bool(self._as_built["momentum"])}
+        return stored | {
+            "built_with_momentum": bool(self._as_built["momentum"]),
+            "initial": self._initial,
+        }
 
     def check_state_dict(self, saved: dict[str, Any]) -> None:
         optimizer = self._trainer.optimizer
@@ -77,7 +96,7 @@ class OptimizerState:
                 "Build the trainer with the same optimizer."
             )
         has_arrays = any(entry.get("state") is not None for entry in saved["parameters"])
-        had_momentum = has_arrays or saved.get("built_with_momentum")
+        had_momentum = has_arrays or saved["built_with_momentum"]
         for name, as_built in self._as_built.items():
             theirs, own = saved["optimizer"]["attributes"].get(name), vars(optimizer).get(name)
             # A script may switch the momentum off for a while, and its buffer stays.
@@ -90,9 +109,8 @@ class OptimizerState:
         self._match(saved["parameters"])
         self._assignments(saved)
 
-    def load_state_dict(self, saved: dict[str, Any], checked: bool = True) -> None:
-        if checked:
-            self.check_state_dict(saved)
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.note_first_use()
         if saved["loss_scaler"] and not optimizers.loss_scaler(self._trainer):
             warnings.warn(
                 "The saved loss scale is not restored. Call amp.init_trainer before loading.",
@@ -102,16 +120,44 @@ class OptimizerState:
         entries = self._match(saved["parameters"])
         attributes.assign(self._assignments(saved))
         optimizers.set_update_counts(self._trainer.optimizer, by_index(entries, "updates"))
+        settings.catch_up_scheduler(self._trainer.optimizer)
         if saved["has_arrays"]:
             self.loaded = copy_state(by_index(entries, "state"), mx.cpu())
             self.loaded_checksum = _checksum(by_index(entries, "state"))
 
-    def take_loaded(self) -> States | None:
-        states, self.loaded, self.loaded_checksum = self.loaded, None, 0
+    def resumed_settings(
+        self, saved: dict[str, Any], stored: Sequence[dict[str, Any]]
+    ) -> dict[int, dict[str, Any]]:
+        """By index, those of the parameters' `stored` settings that the user has not changed."""
+        then = [one["parameters"] for one in saved["initial"] if "parameters" in one]
+        return {
+            index: {
+                name: stored[place][name]
+                for name, now in self._initial[-1]["parameters"][place].items()
+                if not then or now in (one[place][name] for one in then)
+            }
+            for place, index in enumerate(self.order)
+        }
+
+    def take_loaded(self) -> States:
+        states, self.loaded, self.loaded_checksum = self.loaded or {}, None, 0
         return states
 
+    def _settings(self) -> dict[str, Any]:
+        with warnings.catch_warnings():
+            warnings.simplefilter(
+                "ignore"
+            )  # of attributes that cannot be saved: a save will say so
+            optimizer = attributes.capture(
+                self._trainer.optimizer, (*settings.NOT_STATE, "rescale_grad")
+            )
+        in_order = [parameter_settings(self.parameters[index]) for index in self.order]
+        return {"optimizer": optimizer, "parameters": in_order}
+
     def _assignments(self, saved: dict[str, Any]) -> list[Any]:
-        assignments = attributes.prepare(self._trainer.optimizer, saved["optimizer"])
+        then, now = [one["optimizer"] for one in saved["initial"]], self._initial[-1]["optimizer"]
+        resumed = attributes.without_changed(saved["optimizer"], then, now)
+        assignments = attributes.prepare(self._trainer.optimizer, resumed)
         if saved["loss_scaler"] and (scaler := optimizers.loss_scaler(self._trainer)):
             assignments += attributes.prepare(scaler, saved["loss_scaler"])
         return assignments

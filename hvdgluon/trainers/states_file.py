@@ -5,27 +5,27 @@ import pickle
 from pathlib import Path
 from typing import IO, Any
 
+from hvdgluon import migrations
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.attributes import capture
 from hvdgluon.optim.settings import NOT_STATE
-from hvdgluon.optim.state import state_from_values
+from hvdgluon.optim.state import snapshot_from_values
 from hvdgluon.storage import archive
 from hvdgluon.storage.atomic import replacing
 from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.trainers.optimizer_state import Named, OptimizerState, to_stored
 
 _KIND = "optimizer state"
-_FORMAT = 1
 _PICKLE_MARK = b"\x80"
 
 
 def save(captured: dict[str, Any], path: str | os.PathLike) -> None:
     content = archive.flatten(captured)
     with replacing(Path(path)) as temporary, open(temporary, "wb") as file:
-        archive.write(file, _KIND, _FORMAT, content)
+        archive.write(file, _KIND, migrations.STATES_FORMAT, content)
 
 
-def load(state: OptimizerState, path: str | os.PathLike, allow_pickle: bool) -> None:
+def read(state: OptimizerState, path: str | os.PathLike, allow_pickle: bool) -> dict[str, Any]:
     with open(path, "rb") as file:
         is_pickle = file.read(1) == _PICKLE_MARK
         file.seek(0)
@@ -34,10 +34,11 @@ def load(state: OptimizerState, path: str | os.PathLike, allow_pickle: bool) -> 
                 f"{path} is a stock Gluon states file. That is a pickle, and loading one can run "
                 "any code. If you trust it, call load_states(path, allow_pickle=True)."
             )
-        saved = (
-            _from_stock(state, file) if is_pickle else archive.read(file, _KIND, _FORMAT, str(path))
+        if is_pickle:
+            return _from_stock(state, file)
+        return migrations.optimizer_state(
+            *archive.read(file, _KIND, migrations.STATES_FORMAT, str(path))
         )
-    state.load_state_dict(saved)
 
 
 def _from_stock(state: OptimizerState, file: IO[bytes]) -> dict[str, Any]:
@@ -53,7 +54,9 @@ def _from_stock(state: OptimizerState, file: IO[bytes]) -> dict[str, Any]:
         for index in state.order
     ]
     attributes = capture(optimizer, NOT_STATE)
-    return to_stored(state_from_values({}, states, update_counts(optimizer), attributes, []), named)
+    return to_stored(
+        snapshot_from_values({}, states, update_counts(optimizer), attributes, []), named
+    )
 
 
 def _shape(state: Any, optimizer: Any) -> list[int] | None:

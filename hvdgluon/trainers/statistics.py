@@ -6,53 +6,137 @@ import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from hvdgluon.comm.backends.base import Channel
 from hvdgluon.comm.group import Group
 from hvdgluon.tensors.arrays import classic
-from hvdgluon.tensors.parameters import is_initialized, set_weight
+from hvdgluon.tensors.holds import watch
+from hvdgluon.tensors.parameters import is_initialized, set_weight, weight_arrays
 
 _MEANS = ("running_mean", "moving_mean")
 _VARIANCES = ("running_var", "moving_var")
+_LEAST_WEIGHT = 1e-6  # of a rank that had a batch, but passes step() a weight of 0
+_FARTHEST = 1e25  # a larger move could overflow the weighted sum
 
 
 def is_statistic(parameter: Parameter) -> bool:
     return parameter.grad_req == "null" and parameter.name.endswith(_MEANS + _VARIANCES)
 
 
-def average_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
-    found = [p for p in parameters if is_statistic(p) and is_initialized(p)]
-    own = [_values(parameter) for parameter in found]
-    flat = np.concatenate([np.zeros(0), *(values.ravel() for values in own)], dtype=np.float32)
-    everyone = group.allgather(flat, call)
-    # A rank that has seen no batch may not even know the shapes. In float64, equal values stay so.
-    mean = np.mean([other for other in everyone if len(other) == len(flat)], 0, np.float64)
-    edges = np.cumsum([values.size for values in own])
-    for parameter, values, part in zip(found, own, np.split(mean, edges), strict=False):
-        set_weight(parameter, part.reshape(values.shape).astype(values.dtype))
-
-
-def statistics_of(parameters: Sequence[Parameter]) -> dict[int, list[NDArray]]:
-    """By index, the arrays on all contexts."""
+def mean_over_ranks(
+    group: Group, arrays: Mapping[int, Sequence[NDArray]], call: str
+) -> dict[int, np.ndarray]:
+    """A rank that has seen no batch may lack some. In float64, equal values stay as they are."""
+    own = {index: _mean(copies) for index, copies in arrays.items()}
+    everyone = group.allgather(own, call)
     return {
-        index: list(map(classic, parameter.list_data()))
-        for index, parameter in enumerate(parameters)
-        if is_statistic(parameter) and is_initialized(parameter)
+        index: np.mean([o[index] for o in everyone if index in o], 0, np.float64).astype(
+            values.dtype
+        )
+        for index, values in own.items()
     }
 
 
-def repair_statistics(
-    group: Group, parameters: Sequence[Parameter], arrays: Mapping[int, list[NDArray]], call: str
-) -> None:
-    """One NaN batch would leave them NaN for good. Take another rank's, or else start anew."""
-    own = {index: _mean(copies) for index, copies in arrays.items()}
-    healthy = {index: values for index, values in own.items() if np.isfinite(values).all()}
-    if not any(group.allgather(len(healthy) < len(own), call)):
-        return
-    everyone = group.allgather(healthy, call)
-    for index in own.keys() - healthy.keys():
-        start = _initial(parameters[index], own[index])
-        for array in arrays[index]:
-            array[:] = next((other[index] for other in everyone if index in other), start)
-            array.wait_to_read()
+def average_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
+    own = {
+        i: p.list_data() for i, p in enumerate(parameters) if is_statistic(p) and is_initialized(p)
+    }
+    for index, values in mean_over_ranks(group, own, call).items():
+        set_weight(parameters[index], values)
+
+
+class RunningAverage:
+    """Gives all ranks one set of running statistics, beside each update's gradients.
+
+    Each rank sends by how much its own have moved from the common ones, weighted by its samples.
+    So a statistic that no rank has changed keeps its last bit, and one that a bad batch has made
+    NaN is replaced. All ranks call `lay_out` and `receive` together.
+    """
+
+    def __init__(
+        self, group: Group, parameters: Sequence[Parameter], indices: Sequence[int]
+    ) -> None:
+        self._group, self._parameters, self._indices = group, parameters, indices
+        self._common = np.zeros(0)
+        self._places: dict[int, slice] = {}
+        self._channel: Channel | None = None
+        self._is_sent = False
+        self._are_one_ranks = False
+        """Some common values are one rank's own, so a distance of 0 does not mean no batch."""
+
+    def lay_out(self, call: str) -> None:
+        """Take in those that some rank has initialised since."""
+        parameters = self._parameters
+        new = [i for i in self._indices if i not in self._places and is_initialized(parameters[i])]
+        everyone = self._group.allgather({index: _values(parameters[index]) for index in new}, call)
+        found = {index: values for own in reversed(everyone) for index, values in own.items()}
+        for index, values in sorted(found.items()):
+            if not np.isfinite(values).all():
+                values = _initial(parameters[index], values)
+            if index not in new:
+                set_weight(parameters[index], values)
+            self._places[index] = slice(len(self._common), len(self._common) + values.size)
+            self._common = np.append(self._common, values)
+        if found:
+            self._are_one_ranks = True
+            self._starts = [place.start for place in self._places.values()]
+            self._sizes = np.diff([*self._starts, len(self._common)])
+            message = np.zeros(len(self._common) + len(self._places), np.float32)
+            self._channel = self._group.open(message, call)
+
+    def restart(self, call: str) -> None:
+        """From the values that a checkpoint has given all ranks."""
+        self._common, self._places, self._channel = np.zeros(0), {}, None
+        self.lay_out(call)
+        self._are_one_ranks = False
+
+    def arrays(self) -> list[list[NDArray]]:
+        """For each statistic, those on all contexts."""
+        return [list(map(classic, weight_arrays(self._parameters[i]))) for i in self._places]
+
+    def send(self, arrays: Sequence[Sequence[NDArray]], sample_count: float) -> None:
+        """Once backward has ended. Without `arrays`, this rank has no part in the mean."""
+        if self._channel is None:
+            return
+        moves, weights = np.split(self._channel.values, [len(self._common)])
+        self._channel.values[:] = 0
+        if arrays:
+            with np.errstate(all="ignore"):
+                own = np.concatenate([_mean(copies).ravel() for copies in arrays]) - self._common
+                distances = np.add.reduceat(np.abs(own), self._starts)
+                has_moved = (distances > 0) | self._are_one_ranks
+                weights[:] = (has_moved & (distances < _FARTHEST)) * max(
+                    sample_count, _LEAST_WEIGHT
+                )
+                factors = np.repeat(weights, self._sizes)
+                np.multiply(own, factors, out=moves, where=factors > 0, casting="same_kind")
+        self._channel.start()
+        self._is_sent = True
+
+    def discard(self) -> None:
+        """Complete a sum that some rank has begun."""
+        if not self._is_sent:
+            self.send((), 0)
+        self._wait()
+
+    def receive(self, arrays: Sequence[Sequence[NDArray]]) -> None:
+        if self._channel is None:
+            return
+        self._wait()
+        self._are_one_ranks = False
+        moves, weights = np.split(self._channel.values, [len(self._common)])
+        self._common += moves / np.repeat(np.where(weights > 0, weights, 1), self._sizes)
+        for place, copies in zip(self._places.values(), arrays, strict=False):
+            values = self._common[place].astype(copies[0].dtype)
+            self._common[place] = values
+            for array in copies:
+                array[:] = values.reshape(array.shape)
+
+    def _wait(self) -> None:
+        if self._channel is not None:
+            if self._channel.arrays:  # MXNet's own wait would queue behind the next forward pass
+                watch(self._channel.arrays).wait()
+            self._channel.wait()
+        self._is_sent = False
 
 
 def repair_own_statistics(parameters: Sequence[Parameter]) -> None:
@@ -71,4 +155,4 @@ def _values(parameter: Parameter) -> np.ndarray:
 
 
 def _mean(arrays: Sequence[NDArray]) -> np.ndarray:
-    return np.mean([array.asnumpy() for array in arrays], axis=0)
+    return arrays[0].asnumpy() if len(arrays) == 1 else np.mean([a.asnumpy() for a in arrays], 0)

@@ -185,8 +185,8 @@ def test_a_copy_of_latest_alone_loads_and_is_never_deleted(tmp_path):
 
 def test_an_asynchronous_trainer_restores_grad_req_and_leaves_the_generator(tmp_path):
     saved, loaded = (World(1, None, {}).initialize(mlp()) for _ in range(2))
-    saved[0].weight.grad_req, saved[0].bias.grad_req = "add", "null"
     trainers = [hg.AsyncTrainer(net.collect_params(), "sgd") for net in (saved, loaded)]
+    saved[0].weight.grad_req, saved[0].bias.grad_req = "add", "null"
     mx.random.seed(1)
     expected = mx.nd.random.uniform().asscalar()
     mx.random.seed(1)

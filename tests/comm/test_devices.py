@@ -8,8 +8,7 @@ import pytest
 
 import hvdgluon as hg
 from hvdgluon.errors import UsageError
-from hvdgluon.tensors.randomness import DrawDetector, derive_seed, seeded
-from hvdgluon.trainers.noise import NoiseSeeds
+from hvdgluon.tensors.randomness import derive_seed, seeded
 
 
 @pytest.fixture(scope="module")
@@ -90,7 +89,7 @@ def draw(ctx):
 
 @pytest.mark.parametrize("ctx", [None, mx.cpu(0), mx.cpu(3)], ids=str)
 def test_every_cpu_context_draws_the_numbers_of_a_plain_seed(ctx):
-    mx.random.seed(derive_seed(4, 2))
+    mx.random.seed(derive_seed(4, 2) % (2**31 - 1))
     expected = draw(mx.cpu())
     with seeded(4, 2, ctx=ctx):
         assert draw(ctx) == expected
@@ -99,16 +98,5 @@ def test_every_cpu_context_draws_the_numbers_of_a_plain_seed(ctx):
 def test_a_gpu_is_seeded_by_name():
     """Without `ctx=`, MXNet mixes the GPU's id into the seed."""
     gpu = mx.gpu(1)
-    noise = NoiseSeeds(0, mock.Mock(list_ctx=lambda: [gpu]))
-    with mock.patch("mxnet.random.seed", wraps=mx.random.seed) as seed:
-        with seeded(4, 2, ctx=gpu):
-            assert seed.call_args == mock.call(derive_seed(4, 2), ctx=gpu)
-        noise.batches = 4
-        for script_draws in (True, False):
-            seed.reset_mock()
-            with (
-                mock.patch("hvdgluon.trainers.noise.DETECTOR", DrawDetector()),
-                mock.patch("mxnet.nd.random.uniform", return_value=mx.nd.zeros(1)),
-            ):
-                noise.load_state_dict({"seed": 7, "script_draws": script_draws})
-            assert seed.call_args == mock.call(derive_seed(7, 4, 0), ctx=gpu)
+    with mock.patch("mxnet.random.seed", wraps=mx.random.seed) as seed, seeded(4, 2, ctx=gpu):
+        assert seed.call_args == mock.call(derive_seed(4, 2) % (2**31 - 1), ctx=gpu)

@@ -16,8 +16,6 @@ from mxnet.gluon import nn
 from mxnet.gluon.contrib.nn import SyncBatchNorm
 
 import hvdgluon as hg
-from hvdgluon.comm import operator_sums
-from hvdgluon.tensors import custom_op
 from hvdgluon.tensors.channels import Channels
 
 from .world import CHECKS, CLASSES, PARITY, backward, batches, several_ranks, weights
@@ -199,12 +197,6 @@ def batch_norm_after_save_and_load(world):
 
 
 @PARITY.add
-def batch_norm_without_the_compiled_operator(world):
-    with mock.patch.object(custom_op, "is_available", return_value=False):
-        return batch_norm_in_a_symbol_block(world) + batch_norm_after_save_and_load(world)
-
-
-@PARITY.add
 def gluons_sync_batch_norm(world):
     kind = nn.BatchNorm if world.is_reference else SyncBatchNorm
     extra = {} if world.is_reference else {"num_devices": 8}
@@ -235,7 +227,6 @@ def batch_norm_keeps_the_variance_beside_a_large_mean(world):
     with autograd.record():
         y = layer(nd.array(world.share([x])[0]))
     y.backward()
-    nd.waitall()
     exact = x.astype(float).var(axis=(0, 2))
     np.testing.assert_allclose(layer.running_var.data().asnumpy(), exact, rtol=1e-3)
 
@@ -329,12 +320,14 @@ def batch_norm_infers_and_exports_on_one_rank(world):
     np.testing.assert_allclose(copy.deepcopy(net)(x).asnumpy(), expected, atol=1e-5)
 
 
-@CHECKS.add(when=several_ranks)
-def unconverted_sync_batch_norm_warns_and_does_not_hang(world):
-    net = world.initialize(Branches(lambda **_: SyncBatchNorm(WIDTH, num_devices=world.size)))
-    with pytest.warns(RuntimeWarning, match=r"sync_batch_norm\(net\)"):
-        trained = fit(world, net)
-    assert not np.array_equal(trained[0], world.initial[0])
+@PARITY.add
+def a_trainer_converts_gluons_sync_batch_norm(world):
+    def norm(**options):
+        if world.is_reference:
+            return nn.BatchNorm(in_channels=WIDTH, **options)
+        return SyncBatchNorm(WIDTH, num_devices=world.size, **options)
+
+    return fit(world, world.initialize(Branches(norm)))
 
 
 @CHECKS.add
@@ -347,10 +340,8 @@ def batch_norm_refuses_several_contexts(world):
 @CHECKS.add(when=several_ranks)
 def ranks_in_different_batch_norm_layers_get_an_error(world):
     net = hg.sync_batch_norm(world.initialize(Branches()))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(operator_sums, "STUCK_SECONDS", 0.2)
-        with autograd.train_mode():
-            (net.left[1] if world.rank else net.stem[1])(nd.ones((2, WIDTH, 3, 3)))
-        with pytest.raises(RuntimeError, match="different batch-norm layers"):
-            world.barrier()
+    with autograd.train_mode():
+        (net.left[1] if world.rank else net.stem[1])(nd.ones((2, WIDTH, 3, 3)))
+    with pytest.raises(RuntimeError, match="different batch-norm layers"):
+        world.barrier()
     fit(world, net)

@@ -38,23 +38,20 @@ PARITY.add(lambda world: interrupted(world, "nadam", "KVStoreTrainer"), name="ch
 
 
 def resumes_exactly(world, name, make_net, data, tolerance=0.0, **arguments):
+    """The run that saved goes on, and so does one that resumes."""
     results = []
-    for resumes in (False, True):
-        mx.random.seed(7)
-        net = world.initialize(make_net())
-        trainer = world.trainer(net, build("adam"), **arguments)
-        world.train(net, trainer, data[:3])
-        if resumes:
-            hg.save_checkpoint(world.path(name), net, trainer, background=True)
-            world.train(net, trainer, data[3:])  # the copy has been taken, so this is not saved
-            mx.random.seed(8)
-            net = make_net()
-            net.initialize()
-            trainer = world.trainer(net, build("adam"), **arguments)
-            hg.load_checkpoint(world.path(name), net, trainer)
-        world.train(net, trainer, data[3:])
-        hg.average_batch_norm(net)
-        results.append(weights(net))
+    mx.random.seed(7)
+    net = world.initialize(make_net())
+    trainer = world.trainer(net, build("adam"), **arguments)
+    world.train(net, trainer, data[:3])
+    hg.save_checkpoint(world.path(name), net, trainer, background=True)
+    results.append(world.train(net, trainer, data[3:]))  # the copy is taken, so this is not saved
+    mx.random.seed(8)
+    net = make_net()
+    net.initialize()
+    trainer = world.trainer(net, build("adam"), **arguments)
+    hg.load_checkpoint(world.path(name), net, trainer)
+    results.append(world.train(net, trainer, data[3:]))
     # With more than two workers, the kvstore's sums depend on the order of arrival.
     for straight, resumed in zip(*results, strict=True):
         np.testing.assert_allclose(resumed, straight, atol=max(tolerance, 1e-6 * (world.size > 2)))
@@ -68,7 +65,8 @@ def dropout_resumes_exactly(world):
 
     def make_net():
         net = nn.HybridSequential()
-        net.add(nn.Dense(20, in_units=FEATURES), Dropout(0.5), nn.Dense(CLASSES, in_units=20))
+        net.add(nn.Dense(20, in_units=FEATURES), Dropout(0.5), nn.BatchNorm(in_channels=20))
+        net.add(nn.Dense(CLASSES, in_units=20))
         return net
 
     resumes_exactly(world, "dropout", make_net, batches([12] * 6))
@@ -126,7 +124,7 @@ def bad_checkpoints_raise_on_every_rank_and_change_nothing(world):
         ("weights.params", lambda data: data[:-1] + bytes([data[-1] ^ 1]), "damaged: weights"),
         ("state.npz", lambda data: data[:100], "damaged: state.npz"),
         ("manifest.json", lambda data: b"", "damaged: manifest.json"),
-        ("manifest.json", lambda data: data.replace(b": 1,", b": 99,"), "format 99.*Upgrade"),
+        ("manifest.json", lambda data: data.replace(b": 2,", b": 99,"), "format 99.*Upgrade"),
     ]:
         if world.rank == 0:
             shutil.rmtree(bad, ignore_errors=True)

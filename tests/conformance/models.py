@@ -145,17 +145,6 @@ def layers_frozen_and_thawed(world):
     return world.train(net, trainer, batches([12] * 6), toggle)
 
 
-@CHECKS.add
-def frozen_dense_weight_warns_about_its_bias(world):
-    net = world.initialize(mlp())
-    net[1].weight.grad_req = "null"
-    with pytest.warns(RuntimeWarning, match="net_dense1_bias will not train.*MXNET_MKLDNN_ENABLED"):
-        trainer = world.trainer(net, ("sgd", {}))
-    before = net[1].bias.data().asnumpy()
-    world.train(net, trainer)
-    assert np.array_equal(before, net[1].bias.data().asnumpy())
-
-
 class Branches(gluon.Block):
     """Each sample goes through the branch that its label picks, so ranks use different ones."""
 

@@ -78,11 +78,12 @@ def skip_and_edits(world, optimizer, **extra):
     optimizer = mx.optimizer.create(optimizer[0], **optimizer[1], lr_scheduler=scheduler)
     with small_messages():
         trainer = world.trainer(net, (optimizer,), **extra)
-    data, copies = batches([12] * 14), []
-    world.train(net, trainer, data[:8])  # the seeding after step 8 is the last that waits
+    data, copies = batches([12] * 15), []
+    # Edited weights are compared at the 1st, 2nd, 4th and 8th step, which then waits.
+    world.train(net, trainer, data[:9], lambda step: net[0].weight.data().__imul__(0.95))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for step, batch in enumerate(data[8:]):
+        for step, batch in enumerate(data[9:]):
             is_bad = step == 2 and world.rank == world.size - 1
             with held_backward(world) if step != 3 else small_messages():
                 if not (step == 2 and world.is_reference):

@@ -81,7 +81,9 @@ def any_later_trainer_starts_clean(world):
     ]:
         net = unit()
         moved_by(net, world.trainer(net, SGD, accumulate=4), 7)
-        assert moved_by(net, build(net), 4) == expected
+        with pytest.warns(RuntimeWarning, match=r"dropped the open.*flush"):
+            trainer = build(net)
+        assert moved_by(net, trainer, 4) == expected
 
 
 @CHECKS.add

@@ -50,8 +50,9 @@ class ReferenceTrainer(gluon.Trainer):
     def __init__(self, params, *args, accumulate=1, clip_norm=None):
         super().__init__(params, *args)
         self.accumulate, self.clip_norm, self.counts = accumulate, clip_norm, []
+        self.sparse_sums = {}  # MXNet's sparse backward refuses to add
         for parameter in self.trainable() if accumulate > 1 else ():
-            parameter.grad_req = "add"
+            parameter.grad_req = "add" if parameter._grad_stype == "default" else "write"
 
     def trainable(self):
         return [p for p in self._params if p.grad_req != "null"]
@@ -59,6 +60,10 @@ class ReferenceTrainer(gluon.Trainer):
     def step(self, batch_size, ignore_stale_grad=False):
         self.counts.append(batch_size)
         self.ignore_stale_grad = ignore_stale_grad
+        for p in self.trainable() if self.accumulate > 1 else ():
+            if p.grad_req == "write" and p._grad_stype != "default":
+                before = self.sparse_sums.get(p)
+                self.sparse_sums[p] = p.grad().copy() if before is None else before + p.grad()
         if len(self.counts) == self.accumulate:
             self.flush()
 
@@ -66,6 +71,9 @@ class ReferenceTrainer(gluon.Trainer):
         total, self.counts = sum(self.counts), []
         if not total:
             return
+        while self.sparse_sums:
+            parameter, summed = self.sparse_sums.popitem()
+            summed.copyto(parameter.grad())
         if self.clip_norm:
             gradients = [p.grad() for p in self.trainable()]
             assert gluon.utils.clip_global_norm(gradients, self.clip_norm * total) > 0

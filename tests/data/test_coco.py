@@ -225,10 +225,11 @@ def test_the_metrics_file_holds_all_results_and_copies_leave_none(ranks, folder,
 
 
 def test_a_training_loop_is_not_taken_for_the_metrics(tmp_path):
-    from hvdgluon.data.activity import note_training_step
-
+    net = mx.gluon.nn.Dense(1, in_units=1)
+    net.initialize()
+    trainer = hg.Trainer(net.collect_params(), "sgd")
     for _ in hg.DataLoader(range(13), 13, shuffle=True):
-        note_training_step()
+        trainer.step(0)
     metric = update(build("scaled", 13, tmp_path / "own"), "scaled", range(13))
     assert hg.reduce_metric(metric).get() == metric.get()
 

@@ -22,7 +22,7 @@ from hypothesis import strategies as st
 from mxnet.gluon import data as gdata
 
 import hvdgluon as hg
-from hvdgluon.data.activity import data_seconds, note_training_step
+from hvdgluon.comm.job import current_group
 from hvdgluon.errors import JobError, UsageError
 
 quick = settings(max_examples=120, derandomize=True, deadline=None, database=None)
@@ -93,12 +93,10 @@ def test_a_position_resumes_at_any_size(length, before, after, last_batch, data)
     for loader in loaders:
         loader.load_state_dict(state)
         loader.set_epoch(2)
-    if len(loaders[0]):
-        next(iter(loaders[0]))
     assert loaders[0].state_dict() == state
     rest = epochs[2][len(seen) :]
     assert seen + rest == epochs[2]
-    assert flat(global_batches(loaders)) == (rest * after if len(rest) < after else rest)
+    assert flat(global_batches(loaders)) == rest
     assert flat(global_batches(loaders)) == epochs[3]
 
 
@@ -124,12 +122,13 @@ def test_each_epoch_is_a_new_shuffle_of_every_sample():
     ],
     ids=str,
 )
+@pytest.mark.filterwarnings("ignore:This loop repeats")
 def test_peeks_and_breaks_change_nothing_that_later_loops_see(options):
     reference = loader_of(1, 2, 45, 4, True, last_batch="rollover")
     loader = loader_of(1, 2, 45, 4, True, last_batch="rollover", **options)
     for epoch in range(2):
         next(iter(loader))
-        assert loader.state_dict()["position"] == 0
+        assert loader.state_dict()["position"] == 8
         assert len(list(islice(loader, 3))) == 3
         assert (loader.epoch, loader.state_dict()["position"]) == (epoch, 24)
         seen = []
@@ -205,7 +204,7 @@ def test_bad_arguments(options, message):
         ({"length": 31}, "length was 31"),
         ({"seed": 1}, "seed was 1"),
         ({"order": "shuffled"}, "order was"),
-        ({"format": 2}, "newer"),
+        ({"format": 3}, "newer"),
         ({"position": 31}, "past the end"),
         ({"position": -1}, "at least 0"),
     ],
@@ -231,12 +230,12 @@ def test_batches_are_pinned_for_the_jobs_device(workers):
 
 def test_only_the_wait_for_a_batch_counts_as_data_time():
     dataset = gdata.SimpleDataset(range(4)).transform(lambda _: time.sleep(0.02))
-    loader, before, in_body = loader_of(0, 1, dataset, 2), data_seconds(), 0.1
+    loader, before, in_body = loader_of(0, 1, dataset, 2), current_group().loading.seconds, 0.1
     began = time.perf_counter()
     for count, _ in enumerate(loader, 1):
-        assert data_seconds() - before >= 0.04 * count
+        assert current_group().loading.seconds - before >= 0.04 * count
         time.sleep(in_body)
-    assert data_seconds() - before <= time.perf_counter() - began - 2 * in_body
+    assert current_group().loading.seconds - before <= time.perf_counter() - began - 2 * in_body
 
 
 def test_augmentation_differs_everywhere_and_repeats_with_any_number_of_workers():
@@ -247,6 +246,41 @@ def test_augmentation_differs_everywhere_and_repeats_with_any_number_of_workers(
     first, second = global_batches(loaders), global_batches(loaders)
     assert len(set(flat(flat(first + second)))) == 2 * 8 * 3
     assert global_batches(loaders_of(2, dataset, 2, num_workers=1)) == first
+
+
+def test_two_loaders_in_the_callers_process_augment_differently():
+    one, other = (loader_of(1, 2, mapped(lambda _: np.random.rand()), 2) for _ in range(2))
+    assert len(set(flat(flat(zip(one, other, strict=True))))) == 8
+
+
+def test_a_shuffle_that_would_repeat_is_reported():
+    loader = loader_of(0, 1, 20, 2, shuffle=True)
+    first = list(islice(loader, 3))
+    with pytest.warns(RuntimeWarning, match="set_epoch"):
+        assert list(islice(loader, 3)) == first
+
+
+def test_a_sampler_whose_state_cannot_be_seen_is_not_resumed():
+    def build():
+        generator = np.random.RandomState(0)
+
+        class Hidden(gdata.SequentialSampler):
+            def __iter__(self):
+                return iter(generator.permutation(len(self)))
+
+        return loader_of(0, 1, 20, 2, sampler=Hidden(20))
+
+    saver = build()
+    list(saver), list(saver), list(islice(saver, 2))
+    with pytest.raises(UsageError, match=r"another order for epoch 2.*set_epoch"):
+        build().load_state_dict(saver.state_dict())
+
+
+def test_a_state_of_format_1_loads():
+    loader = loader_of(0, 1, 10, 4)
+    identity = {"length": 10, "seed": 0, "order": "sequential", "rollover_batch": None}
+    loader.load_state_dict({"format": 1, "epoch": 2, "position": 4, **identity})
+    assert (loader.epoch, list(loader)) == (2, [[4, 5, 6, 7], [8, 9]])
 
 
 @pytest.mark.parametrize(
@@ -351,9 +385,7 @@ def test_a_sampler_with_state_works_at_any_size_and_resumes(kind):
 
 
 def train_on(batches, seen):
-    for batch in batches:
-        seen.append(batch)
-        note_training_step()
+    seen.extend(batches)
 
 
 def until_an_error(loader, count):

@@ -98,8 +98,6 @@ CASES = {
     "mcc_micro": (lambda: m.MCC(average="micro"), binary),
     "pearson_micro": (lambda: m.PearsonCorrelation(average="micro"), values),
     "custom": (lambda: m.np(lambda a, b: (abs(a - b).sum(), len(a))), values),
-    "per_batch_regression": (lambda: m.create(["mae", "mse", "rmse", "pearsonr"]), values),
-    "per_batch_binary": (lambda: m.create(["f1", "mcc"]), binary),
     "nested": (lambda: m.CompositeEvalMetric(["acc", ["ce", m.F1(average="micro")]]), binary),
     "subclass": (Renamed, growing),
     "voc": (lambda: gluoncv().VOCMApMetric(), boxes),
@@ -108,6 +106,29 @@ CASES = {
     "own": (Labels, growing),
     "own_in_composite": (lambda: m.CompositeEvalMetric([m.Accuracy(), Labels()]), growing),
 }
+
+
+PER_BATCH = {
+    **{
+        name: (lambda name=name: m.create(name), values)
+        for name in ("mae", "mse", "rmse", "pearsonr")
+    },
+    **{name: (lambda name=name: m.create(name), binary) for name in ("f1", "mcc")},
+    "one_number": (lambda: m.np(lambda a, b: abs(a - b).max()), values),
+    "member": (lambda: m.create(["acc", "f1"]), binary),
+}
+
+
+def per_batch(name, rank):
+    """Rank 0 has no samples. Returns why the ranks' own counts are refused, and the exact value."""
+    build, batch = PER_BATCH[name]
+    own, exact = build(), build()
+    for index in range(3):
+        parts = [array[slice(3) if rank == 1 else slice(3, None)] for (array,) in batch(index)]
+        if rank:
+            own.update(*([part] for part in parts))
+        exact.update(*([part] for part in hg.gather_batch(parts if rank else None)))
+    return refusal(own), reading(exact)
 
 
 def filled(name, early, late):
@@ -145,6 +166,7 @@ def reduce_every_case():
         results[name]["updated"] = reading(total)
         metric.update(*batch(6))
         results[name]["original"] = reading(metric)
+    results["per batch"] = {name: per_batch(name, rank) for name in PER_BATCH}
     late_state = LateState()
     if rank == 2:
         late_state.update(*binary(0))
@@ -179,6 +201,18 @@ def test_the_copy_has_the_single_process_value(ranks, name):
         np.testing.assert_allclose(results[name]["updated"], updated, rtol=1e-9)
         untouched = reading(filled(name, EARLY[rank], [*LATE[rank], 6]))
         np.testing.assert_allclose(results[name]["original"], untouched, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", PER_BATCH)
+def test_a_score_of_each_batch_needs_the_whole_batch(ranks, name):
+    build, batch = PER_BATCH[name]
+    expected = build()
+    for index in range(3):
+        expected.update(*batch(index))
+    for results in ranks:
+        message, exact = results["per batch"][name]
+        assert "gather_batch" in message
+        assert exact == reading(expected)
 
 
 def test_all_ranks_refuse_together(ranks):

@@ -1,14 +1,11 @@
 """sync_batch_norm beside things that change MXNet for a whole process, so in a job of their own."""
 
-from unittest import mock
-
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, nd
 from mxnet.gluon import nn
 
 import hvdgluon as hg
-from hvdgluon.tensors import custom_op
 
 X = np.random.RandomState(0).randn(6, 3).astype("float32")
 
@@ -43,16 +40,15 @@ def register_loss(needs_head):
 def gradients_beside_other_operators(values, convert):
     gradients = []
     for loss in map(register_loss, (True, False)):
-        for is_compiled in (custom_op.is_available, lambda: False):
-            for order in (1, -1):
-                layer, x = convert(nn.BatchNorm()), nd.array(values)
-                layer.initialize()
-                x.attach_grad()
-                first, second = (layer, loss)[::order]
-                with mock.patch.object(custom_op, "is_available", is_compiled), autograd.record():
-                    y = second(first(x))
-                y.backward()
-                gradients.append(x.grad.asnumpy())
+        for order in (1, -1):
+            layer, x = convert(nn.BatchNorm()), nd.array(values)
+            layer.initialize()
+            x.attach_grad()
+            first, second = (layer, loss)[::order]
+            with autograd.record():
+                y = second(first(x))
+            y.backward()
+            gradients.append(x.grad.asnumpy())
     return gradients
 
 

@@ -7,11 +7,10 @@ from hvdgluon.errors import JobError
 from hvdgluon.trainers.synchronous.decision import (
     Counting,
     CountingTotals,
-    Report,
-    combine,
     decide,
     total_samples,
 )
+from hvdgluon.trainers.synchronous.uneven import Report, combine
 
 
 def header(flags=Flag.NONE, **fields):
@@ -26,7 +25,7 @@ def test_a_header_survives_packing():
 def test_ranks_that_are_alike_need_no_reports():
     decision = decide([header(Flag.SENT, sample_count=2), header(Flag.SENT, sample_count=6)])
     assert (decision.call, decision.active, decision.flags) == ("step", [0, 1], Flag.SENT)
-    assert not (decision.needs_reports or decision.settings_differ or decision.already_summed)
+    assert not (decision.is_uneven or decision.already_summed)
 
 
 @pytest.mark.parametrize(
@@ -34,11 +33,13 @@ def test_ranks_that_are_alike_need_no_reports():
     [
         *map(header, (Flag.JOINED, Flag.EMPTY, Flag.NEW_LAYOUT, Flag.HAS_OLD_SUMS, Flag.SUMMED)),
         header(detail=7),
+        header(fingerprint=4),
+        header(Flag.COMPARE_WEIGHTS),
     ],
 )
 def test_one_rank_that_differs_makes_all_report(other):
-    assert decide([header(), other]).needs_reports
-    assert decide([other, header()]).needs_reports
+    assert decide([header(), other]).is_uneven
+    assert decide([other, header()]).is_uneven
 
 
 def test_nothing_travels_only_if_all_hold_the_same_sum():
@@ -46,10 +47,9 @@ def test_nothing_travels_only_if_all_hold_the_same_sum():
     assert not decide([header(Flag.SUMMED, detail=3), header(Flag.SUMMED)]).already_summed
 
 
-def test_a_joined_rank_neither_leads_nor_needs_current_settings():
+def test_a_joined_rank_does_not_lead():
     decision = decide([header(Flag.JOINED), header(fingerprint=5), header(fingerprint=5)])
-    assert (decision.call, decision.active, decision.settings_differ) == ("step", [1, 2], False)
-    assert decide([header(fingerprint=4), header(fingerprint=5)]).settings_differ
+    assert (decision.call, decision.active) == ("step", [1, 2])
 
 
 def test_without_any_batch_there_is_nothing_to_do():

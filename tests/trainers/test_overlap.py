@@ -16,12 +16,9 @@ from hvdgluon.errors import JobError
 from hvdgluon.optim.fused import FusedOptimizer
 from hvdgluon.optim.undo import Undo
 from hvdgluon.tensors.holds import Hold, alias
-from hvdgluon.tensors.layout import Layout, Message, TensorSpec
-from hvdgluon.trainers.stats import Stats
-from hvdgluon.trainers.synchronous.compression.powersgd import PowerSGD
+from hvdgluon.tensors.layout import Message
 from hvdgluon.trainers.synchronous.overlap.pace import gains_from_overlap
 from hvdgluon.trainers.synchronous.overlap.schedule import VERDICT, message_size, plan_order
-from hvdgluon.trainers.synchronous.transfers import Peers
 
 
 def equal_messages(count):
@@ -158,14 +155,3 @@ def test_stats_count_the_wait_for_data_since_the_trainer_was_built():
     assert trainer.stats["data_seconds"] == 0
     assert len(list(loader)) == 4
     assert trainer.stats["data_seconds"] > 0
-
-
-def test_a_first_release_residual_with_a_table_in_it_is_taken_over():
-    specs = [TensorSpec(0, (9, 2), "float32", True), TensorSpec(1, (30, 30), "float32", False)]
-    stored, layout = Layout(specs), Layout(specs, rows_apart=True)
-    residual = np.zeros(stored.length, np.float32)
-    stored.segments[1].values(residual)[:] = np.arange(30)
-    peers = Peers(hg.comm.job.solo_group().backend, [0], Stats())
-    transfer = PowerSGD(peers, layout, np.zeros(layout.length, np.float32), rank=1)
-    transfer.take_over({"residual": residual})
-    assert (layout.segments[1].values(transfer.memory["residual"]) == np.arange(30)).all()

@@ -51,7 +51,7 @@ def test_values_survive_bytes_and_archives(value):
     assert comparable(codec.from_bytes(codec.to_bytes(value))) == comparable(value)
     file = io.BytesIO()
     archive.write(file, "test", 1, archive.flatten({"value": value}))
-    assert comparable(archive.read(file, "test", 1, "file")["value"]) == comparable(value)
+    assert comparable(archive.read(file, "test", 1, "file")[0]["value"]) == comparable(value)
 
 
 def test_attributes_of_a_users_optimizer_survive():

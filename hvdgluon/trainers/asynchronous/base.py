@@ -1,7 +1,6 @@
 """What the asynchronous and the elastic trainer share: a worker that steps by itself."""
 
 import time
-import weakref
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,16 +14,15 @@ from hvdgluon.comm.group import Group
 from hvdgluon.comm.stopping import stop_is_requested
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.flat import stays_finite
-from hvdgluon.optim.state import StateDict, state_of
+from hvdgluon.optim.state import Snapshot, snapshot_of
 from hvdgluon.tensors import optimizers
 from hvdgluon.tensors.layout import Layout
 from hvdgluon.tensors.parameters import is_initialized, read_weight, storage_types
 from hvdgluon.trainers.asynchronous.model_store import AsyncStats, ModelStore
 from hvdgluon.trainers.asynchronous.replica import Replica
-from hvdgluon.trainers.asynchronous.state import SharedModelState
-from hvdgluon.trainers.base import BaseTrainer
+from hvdgluon.trainers.base import BaseTrainer, stored_trainer
 from hvdgluon.trainers.replicas import gather_summaries, share_weights
-from hvdgluon.trainers.statistics import average_statistics, repair_own_statistics
+from hvdgluon.trainers.statistics import average_statistics, is_statistic, repair_own_statistics
 
 Store = TypeVar("Store", bound=ModelStore)
 
@@ -43,11 +41,8 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
         common_options: dict[str, Any],
     ) -> None:
         super().__init__(params, optimizer, optimizer_params, group, AsyncStats(), common_options)
-        self._group, self._parameters = group, self._context.parameters
+        self._parameters = self._context.parameters
         self._store: Store | None = None
-        # Weak, so that a dropped trainer is freed at once and its heartbeat stops.
-        fetch, resume = weakref.WeakMethod(self._live_state), weakref.WeakMethod(self._resume)
-        self._state = SharedModelState(self._optimizer_state, group, fetch, resume)
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -79,11 +74,48 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
         if self._store:
             self._adopt({}, leads=True)
 
+    def state_dict(self, until: float | None = None) -> dict[str, Any]:
+        """Of the shared model. One worker takes it, while the others train on."""
+        state, parameters, order = self._snapshot(), self._parameters, self._context.order
+        shared = {parameters[index]: values for index, values in state["weights"].items()}
+        return {
+            # Only the workers gather batch-norm statistics.
+            "weights": {p: values for p, values in shared.items() if not is_statistic(p)},
+            "optimizer": self._optimizer_state.state_dict(state),
+            "trainer": stored_trainer(
+                [state["multipliers"][index] for index in order],
+                [parameters[index].grad_req for index in order],
+            ),
+        }
+
+    def check_state_dict(self, state: dict[str, Any]) -> None:
+        super().check_state_dict(state)
+        if (window := state["trainer"]["window"]) and window["batches"]:
+            raise UsageError(
+                "The checkpoint was saved inside an accumulation window, which only Trainer can "
+                "finish. Load it there, call flush(), and save again."
+            )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._batches = 0  # the workers' generators are no part of the state
+        if self._store is None:
+            self._open()
+        else:
+            self._store.pull()
+            self._share_own_model()
+
+    def _resume_grad_req(self, parameter: gluon.Parameter, grad_req: str | None) -> None:
+        if (
+            grad_req and parameter.grad_req != "null"
+        ):  # the shared model has no place for a thawed one
+            parameter.grad_req = grad_req
+
     @abstractmethod
     def _open_store(self, layout: Layout) -> Store: ...
 
     @abstractmethod
-    def _state_in(self, store: Store) -> StateDict:
+    def _snapshot_in(self, store: Store) -> Snapshot:
         """The shared weights, and the optimizer that a checkpoint holds."""
 
     def _check_parameters(self, parameters: list[gluon.Parameter]) -> None:
@@ -131,14 +163,6 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
             self._pull()
         return store
 
-    def _resume(self) -> None:
-        """Go on from what a checkpoint has put into the net and the optimizer."""
-        if self._store is None:
-            self._open()
-        else:
-            self._store.pull()
-            self._share_own_model()
-
     def _share_own_model(self) -> None:
         group = self._group
         group.barrier(self._call)
@@ -151,19 +175,19 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
         """Take over this trainer's optimizer, any loaded state, and `weights`."""
         state = self._own_state(weights)
         self._optimizer_state.take_loaded()
-        if leads:
-            self._open().load_state_dict(state)
-        self._replica.model.load_state_dict(state | {"weights": {}})
+        if leads or self._open().is_on_every_rank:
+            self._open().restore(state)
+        self._replica.model.restore(state | {"weights": {}})
 
     def _own_weights(self) -> dict[int, np.ndarray]:
         return {index: read_weight(self._parameters[index]) for index in self._context.order}
 
-    def _own_state(self, weights: dict[int, np.ndarray]) -> StateDict:
+    def _own_state(self, weights: dict[int, np.ndarray]) -> Snapshot:
         loaded = self._optimizer_state.loaded or {}
-        return state_of(self.optimizer, len(self._parameters), loaded, weights)
+        return snapshot_of(self.optimizer, len(self._parameters), loaded, weights)
 
-    def _live_state(self) -> StateDict:
-        return self._own_state({}) if self._store is None else self._state_in(self._store)
+    def _snapshot(self) -> Snapshot:
+        return self._own_state({}) if self._store is None else self._snapshot_in(self._store)
 
     def _gather_gradient(self, samples: float, ignore_stale_grad: bool) -> list[int]:
         """Leave the mean gradient in the replica, and return the parameters to update."""

@@ -10,7 +10,7 @@ from mxnet.optimizer import Optimizer
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.job import current_group
 from hvdgluon.errors import UsageError
-from hvdgluon.optim.state import StateDict
+from hvdgluon.optim.state import Snapshot
 from hvdgluon.tensors.layout import Layout
 from hvdgluon.trainers.asynchronous.base import IndependentTrainer
 from hvdgluon.trainers.asynchronous.model_store import AsyncStats, Centre
@@ -81,15 +81,14 @@ class ElasticTrainer(IndependentTrainer[Centre]):
             return ReplicatedCentre(layout, self._stats, group)
         return ServerStore(layout, self._stats, self._context, client)
 
-    def _adopt(self, weights: dict[int, np.ndarray], leads: bool) -> None:
-        super()._adopt(weights, leads or isinstance(self._store, ReplicatedCentre))
-
-    def _state_in(self, store: Centre) -> StateDict:
-        return self._replica.model.state_dict() | {"weights": store.state_dict()["weights"]}
+    def _snapshot_in(self, store: Centre) -> Snapshot:
+        return self._replica.model.snapshot() | {"weights": store.snapshot()["weights"]}
 
 
 class ReplicatedCentre(Centre):
     """Every rank holds the centre, and adds the sum of all ranks' moves to it."""
+
+    is_on_every_rank = True
 
     def __init__(self, layout: Layout, stats: AsyncStats, group: Group) -> None:
         super().__init__(layout, stats)
@@ -110,13 +109,13 @@ class ReplicatedCentre(Centre):
     def pull(self) -> None:
         """This rank's copy is always current."""
 
-    def state_dict(self) -> StateDict:
+    def snapshot(self) -> Snapshot:
         weights = {
             n: segment.values(self.weights).copy() for n, segment in self.layout.segments.items()
         }
-        return StateDict(weights=weights, states={}, counts={}, optimizer={}, multipliers=[])
+        return Snapshot(weights=weights, states={}, counts={}, optimizer={}, multipliers=[])
 
-    def load_state_dict(self, state: StateDict) -> None:
+    def restore(self, state: Snapshot) -> None:
         for index in self.layout.segments.keys() & state["weights"].keys():
             self.layout.segments[index].values(self.weights)[:] = state["weights"][index]
 

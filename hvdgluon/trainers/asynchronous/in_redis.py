@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.optim.state import StateDict, values_of
+from hvdgluon.optim.state import Snapshot, values_of
 from hvdgluon.storage import codec
 from hvdgluon.tensors.layout import Layout
 from hvdgluon.trainers.asynchronous import description
@@ -70,7 +70,7 @@ class RedisModelStore(GradientStore):
         stats: AsyncStats,
         member: Membership,
         described: Description,
-        first: StateDict,
+        first: Snapshot,
         max_staleness: int | None,
     ) -> None:
         """`first` becomes the shared model if there is none yet."""
@@ -116,11 +116,11 @@ class RedisModelStore(GradientStore):
         self._own_since_pull = 0
         self.stats.count_bytes(received=self.weights.nbytes)
 
-    def state_dict(self) -> StateDict:
+    def snapshot(self) -> Snapshot:
         self._await_answers(in_flight=0)
         return self._stored.load()[0]
 
-    def load_state_dict(self, state: StateDict) -> None:
+    def restore(self, state: Snapshot) -> None:
         self._await_answers(in_flight=0)
         self._send({}, {"snapshot": codec.to_bytes(values_of(state))})
         self._await_answers(in_flight=0)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hvdgluon.optim.model import FlatModel
-from hvdgluon.optim.state import StateDict, configure
+from hvdgluon.optim.state import Snapshot, configure
 from hvdgluon.tensors.layout import Layout, allocate
 from hvdgluon.trainers.stats import Stats
 
@@ -38,6 +38,7 @@ class ModelStore(ABC):
     name: str
     starts_empty = True
     """Whether the trainer that opens it must give it a model."""
+    is_on_every_rank = False
 
     def __init__(self, layout: Layout, stats: AsyncStats) -> None:
         self.layout = layout
@@ -52,10 +53,10 @@ class ModelStore(ABC):
         """Wait for this worker's pushes, then fetch the weights."""
 
     @abstractmethod
-    def state_dict(self) -> StateDict: ...
+    def snapshot(self) -> Snapshot: ...
 
     @abstractmethod
-    def load_state_dict(self, state: StateDict) -> None: ...
+    def restore(self, state: Snapshot) -> None: ...
 
     @abstractmethod
     def finish(self) -> None:
@@ -95,11 +96,11 @@ class LocalStore(GradientStore):
     def pull(self) -> None:
         self.num_update = self._model.optimizer.num_update
 
-    def state_dict(self) -> StateDict:
-        return self._model.state_dict()
+    def snapshot(self) -> Snapshot:
+        return self._model.snapshot()
 
-    def load_state_dict(self, state: StateDict) -> None:
-        self._model.load_state_dict(state)
+    def restore(self, state: Snapshot) -> None:
+        self._model.restore(state)
 
     def finish(self) -> None:
         """Nothing is ever in flight."""

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from hvdgluon.optim.state import StateDict
+from hvdgluon.optim.state import Snapshot
 from hvdgluon.tensors.layout import Layout, allocate
 from hvdgluon.trainers import servers
 from hvdgluon.trainers.asynchronous import service
@@ -97,19 +97,19 @@ class ServerStore(GradientStore, Centre):
             self._round_trip(move)
             return move
 
-    def state_dict(self) -> StateDict:
+    def snapshot(self) -> Snapshot:
         with self._watchdog.during("save_checkpoint"):
             self._wait()
-            first, *others = filter(None, self._client.ask(self._service_id, "state_dict"))
+            first, *others = filter(None, self._client.ask(self._service_id, "snapshot"))
         for other in others:
             first["weights"].update(other["weights"])
             first["states"].update(other["states"])
         return first
 
-    def load_state_dict(self, state: StateDict) -> None:
+    def restore(self, state: Snapshot) -> None:
         with self._watchdog.during("load_checkpoint"):
             self._wait()
-            self._client.tell(self._service_id, "load_state_dict", state)
+            self._client.tell(self._service_id, "restore", state)
 
     def finish(self) -> None:
         with self._watchdog.during("finish"):

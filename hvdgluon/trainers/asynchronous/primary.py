@@ -8,7 +8,7 @@ import numpy as np
 
 from hvdgluon.optim.flat import stays_finite
 from hvdgluon.optim.model import FlatModel, detached
-from hvdgluon.optim.state import StateDict, configure, num_update_of, state_from_values
+from hvdgluon.optim.state import Snapshot, configure, num_update_of, snapshot_from_values
 from hvdgluon.storage import archive, codec
 from hvdgluon.trainers.asynchronous import description
 from hvdgluon.trainers.asynchronous.description import Description
@@ -46,7 +46,7 @@ class Primary:
     def num_update(self) -> int:
         return self._model.optimizer.num_update
 
-    def replace(self, state: StateDict) -> None:
+    def replace(self, state: Snapshot) -> None:
         self._restore(state)
         self.version += 1
         self._commit([])
@@ -76,14 +76,14 @@ class Primary:
             queue.check_stamp(self._stamp)
 
     def _commit(self, answered: Answered) -> None:
-        state = self._model.state_dict()
+        state = self._model.snapshot()
         state["weights"].update(self._untrained)
         upload = self._stored.upload(state)
         self._queue.commit(upload, self._stamp, self.version, answered)
         self._stamp, self.committed = upload.stamp, state
 
-    def _restore(self, state: StateDict) -> None:
-        self._model.load_state_dict(state)
+    def _restore(self, state: Snapshot) -> None:
+        self._model.restore(state)
         segments = self._model.layout.segments
         self._untrained |= {
             n: values for n, values in state["weights"].items() if n not in segments
@@ -91,7 +91,7 @@ class Primary:
 
     def _offer(self, encoded: bytes) -> dict[str, Any]:
         """A worker's checkpoint. One that joins late must not undo the others' work."""
-        state = state_from_values(*codec.from_bytes(encoded))
+        state = snapshot_from_values(*codec.from_bytes(encoded))
         if num_update_of(state) < self.num_update:
             return {"kept": self.num_update}
         self._restore(state)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from mxnet.optimizer import Optimizer
 
-from hvdgluon.optim.state import StateDict, configure
+from hvdgluon.optim.state import Snapshot, configure
 from hvdgluon.trainers.servers import Shards, model_of_server
 
 PULL, UPDATE, UPDATE_IF_FRESH, EXCHANGE = range(4)
@@ -55,11 +55,11 @@ class AsyncService:
     def configure(self, changes: dict[str, Any]) -> None:
         configure(self._model.optimizer, changes)
 
-    def state_dict(self) -> StateDict | None:
-        return self._model.state_dict() if self._model.layout.specs else None
+    def snapshot(self) -> Snapshot | None:
+        return self._model.snapshot() if self._model.layout.specs else None
 
-    def load_state_dict(self, state: StateDict) -> None:
-        self._model.load_state_dict(state)
+    def restore(self, state: Snapshot) -> None:
+        self._model.restore(state)
 
     def receive(self, key: int, pushed: np.ndarray, stored: np.ndarray) -> None:
         if key == self._ticket_key:

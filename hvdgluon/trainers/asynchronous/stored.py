@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hvdgluon.optim.state import StateDict, num_update_of, state_from_values, values_of
+from hvdgluon.optim.state import Snapshot, num_update_of, snapshot_from_values, values_of
 from hvdgluon.storage import codec
 from hvdgluon.trainers.asynchronous.description import Description
 from kvstore.redis import bundles, tensors
@@ -31,17 +31,17 @@ class StoredModel:
         weights = dict(zip(self._names, tensors.decode(bundle).values(), strict=True))
         return Published(weights, bundle.version, bundle.about["num_update"])
 
-    def load(self) -> tuple[StateDict, int, str]:
+    def load(self) -> tuple[Snapshot, int, str]:
         """The model, its version and its stamp, all from one moment."""
         connection = self._connection
         weights, rest = bundles.download_all(connection, map(connection.key, ("weights", "state")))
         if weights is None or rest is None:
             raise connection.lost("the model")
         arrays = dict(zip(self._names, tensors.decode(weights).values(), strict=True))
-        state = state_from_values(arrays, *codec.from_bytes(b"".join(rest.items["state"])))
+        state = snapshot_from_values(arrays, *codec.from_bytes(b"".join(rest.items["state"])))
         return state, weights.version, rest.about["stamp"]
 
-    def upload(self, state: StateDict) -> ModelUpload:
+    def upload(self, state: Snapshot) -> ModelUpload:
         stamp = os.urandom(12).hex()
         arrays = {name: state["weights"][index] for index, name in self._names.items()}
         rest = {"state": codec.to_bytes(values_of(state)[1:])}
@@ -52,7 +52,7 @@ class StoredModel:
         )
 
 
-def register(queue: Queue, described: Description, first: StateDict) -> Description:
+def register(queue: Queue, described: Description, first: Snapshot) -> Description:
     """The description that Redis holds. If it has none yet, `first` becomes the model."""
     return queue.description() or queue.register(
         described, StoredModel(queue.connection, described).upload(first)

@@ -11,7 +11,7 @@ from hvdgluon.comm.job import current_group, solo_group
 from hvdgluon.errors import UsageError
 from hvdgluon.optim import settings
 from hvdgluon.optim.model import FlatModel, detached
-from hvdgluon.optim.state import StateDict
+from hvdgluon.optim.state import Snapshot
 from hvdgluon.tensors.layout import Layout
 from hvdgluon.tensors.parameters import places_in_net, set_weight
 from hvdgluon.trainers.asynchronous import description
@@ -70,7 +70,7 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         self._pushed_settings = self._settings()
         self._member = None if store is None else self._enrol(store, params)
         self.worker_id: int = self._member.worker if self._member else group.rank
-        self._noise.rank = self.worker_id
+        self._seed_rank = self.worker_id
         self._open_if_shapes_are_known()
 
     def _take_step(self, sample_count: float, ignore_stale_grad: bool) -> None:
@@ -113,8 +113,8 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         multipliers = {"multipliers": settings.plain_multipliers(optimizer, len(self._parameters))}
         return settings.hyperparameters(optimizer) | rate | multipliers
 
-    def _state_in(self, store: GradientStore) -> StateDict:
-        return store.state_dict()
+    def _snapshot_in(self, store: GradientStore) -> Snapshot:
+        return store.snapshot()
 
     def _open_store(self, layout: Layout) -> GradientStore:
         if self._member:

@@ -6,24 +6,53 @@ from types import ModuleType
 from typing import Any
 
 import mxnet as mx
-from mxnet.gluon import Block, HybridBlock, Parameter
+from mxnet.gluon import Block, HybridBlock, Parameter, nn
 
 from hvdgluon.comm.job import current_group, has_joined
+from hvdgluon.comm.operator_sums import wait_for_operators
 from hvdgluon.errors import UsageError
 from hvdgluon.hooks import Hook
 from hvdgluon.tensors import blocks, custom_op
 from hvdgluon.tensors.blocks import Node
 from hvdgluon.tensors.parameters import context_count
-from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true, layer_of
+from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true
 
 GLUONS_OPERATOR = "_contrib_SyncBatchNorm"
 OPERATORS = ("BatchNorm", GLUONS_OPERATOR)
-_COPY = "_in_default_layout"
-"""Ends the names of the copies around Custom, which serves where `custom_op` cannot. Given an array
-in oneDNN's blocked layout, MXNet makes such a copy itself, but frees it before Custom runs.
-SwapAxis, which by default swaps nothing, is the fastest copy that is never made in place."""
 _ONLY_GLUONS = ("ndev", "key")
 _ONLY_OURS = ("op_type", "layer")
+
+
+class SharedStatistic(Hook):
+    """Marks a running statistic of a converted layer, and has readers wait for backward.
+
+    The engine does that itself, except in a graph with static shapes.
+    """
+
+    method = "data"
+
+    def __init__(self, parameter: Parameter, layer: int) -> None:
+        super().__init__(parameter)
+        self.layer = layer
+        _BeforeListData(parameter)
+        _BeforeCopy(parameter)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if not mx.autograd.is_training():
+            wait_for_operators()
+        return self.call_original(*args, **options)
+
+
+class _BeforeListData(Hook):
+    method = "list_data"
+
+    def __call__(self, *args: Any) -> Any:
+        wait_for_operators()
+        return self.call_original(*args)
+
+
+class _BeforeCopy(_BeforeListData):
+    method = "__reduce_ex__"
 
 
 class LayerForward(Hook):
@@ -38,9 +67,15 @@ class LayerForward(Hook):
     def __call__(self, operators: ModuleType, *args: Any, **options: Any) -> Any:
         is_shared = _is_tracing() if operators is mx.sym else mx.autograd.is_training()
         if mx.autograd.is_training():
-            check_one_context([self.owner.running_mean])
+            check_one_context(blocks.own_parameters(self.owner))
         stand_in = Operators(operators, self.number if is_shared else None)
-        return self.call_original(stand_in, *args, **options)
+        output = self.call_original(stand_in, *args, **options)
+        if is_shared and not stand_in.was_used and not isinstance(self.owner, nn.BatchNorm):
+            raise UsageError(
+                f"{self.owner.name} keeps running statistics but does not call F.BatchNorm, so "
+                "sync_batch_norm cannot give it the global batch. Convert only the other blocks."
+            )
+        return output
 
 
 class GraphForward(Hook):
@@ -102,11 +137,12 @@ def hook_save_and_load(block: Block) -> None:
 
 def _convert_known_layers(block: HybridBlock) -> None:
     parameters = dict(block.collect_params().items())
-    layers = [layer_of(parameters.get(node["name"])) for node in blocks.nodes_of(block)]
+    marks = {name: SharedStatistic.of(parameter) for name, parameter in parameters.items()}
+    names = [node["name"] for node in blocks.nodes_of(block)]
 
-    def convert(node: Node) -> list[Node]:
-        layer = node["op"] in OPERATORS and layers[node["inputs"][3][0]]
-        return converted_node(node, layer) if layer else [node]
+    def convert(node: Node) -> Node:
+        mark = node["op"] in OPERATORS and marks.get(names[node["inputs"][3][0]])
+        return converted_node(node, mark.layer) if mark else node
 
     blocks.rewrite_graph(block, convert)
 
@@ -119,9 +155,11 @@ class Operators:
 
     def __init__(self, root: ModuleType, layer: int | None, namespace: Any = None) -> None:
         self._root, self._layer, self._namespace = root, layer, namespace or root
+        self.was_used = False
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(self._namespace, name)
+        self.was_used |= name in ("contrib", "npx", "BatchNorm")
         if name in ("contrib", "npx"):
             return Operators(self._root, self._layer, found)
         return {
@@ -135,13 +173,7 @@ class Operators:
         attributes = _without(attributes, _ONLY_GLUONS)
         if self._layer is None or not _needs_other_ranks(attributes):
             return self._root.BatchNorm(*inputs, **attributes)
-        attributes |= {"op_type": OP_TYPE, "layer": self._layer}
-        if custom_op.is_available():
-            return custom_op.call(self._root, *inputs, **attributes)
-        x, *parameters = inputs
-        x = self._root.SwapAxis(x, name="data" + _COPY)
-        y = self._root.Custom(x, *parameters, **attributes)
-        return self._root.SwapAxis(y, name="output" + _COPY)
+        return custom_op.call(self._root, *inputs, **attributes, op_type=OP_TYPE, layer=self._layer)
 
     def _normalize_with_relu(self, *inputs: Any, **attributes: Any) -> Any:
         return self._root.relu(self._normalize(*inputs, **attributes))
@@ -151,17 +183,13 @@ class Operators:
         return self._normalize(*classic, **attributes).as_np_ndarray()
 
 
-def converted_node(node: Node, layer: int) -> list[Node]:
+def converted_node(node: Node, layer: int) -> Node:
     attributes = _without(node.get("attrs", {}), _ONLY_GLUONS)
     if not _needs_other_ranks(attributes):
-        return [node | {"op": "BatchNorm", "attrs": attributes}]
-    attributes |= {"op_type": OP_TYPE, "layer": str(layer)}
-    if custom_op.is_available():
-        return [node | {"op": custom_op.NAME, "attrs": attributes}]
-    before, after = (
-        {"op": "SwapAxis", "name": f"{node['name']}_{side}{_COPY}"} for side in ("data", "output")
-    )
-    return [before, node | {"op": "Custom", "attrs": attributes}, after]
+        return node | {"op": "BatchNorm", "attrs": attributes}
+    custom_op.register()
+    ours = {"op_type": OP_TYPE, "layer": str(layer)}
+    return node | {"op": custom_op.NAME, "attrs": attributes | ours}
 
 
 def check_one_context(parameters: Iterable[Parameter]) -> None:
@@ -173,10 +201,10 @@ def check_one_context(parameters: Iterable[Parameter]) -> None:
         )
 
 
-def _plain_node(node: Node) -> list[Node]:
-    if node["op"] in ("Custom", custom_op.NAME) and node["attrs"]["op_type"] == OP_TYPE:
-        return [node | {"op": "BatchNorm", "attrs": _without(node["attrs"], _ONLY_OURS)}]
-    return [] if node["name"].endswith(_COPY) else [node]
+def _plain_node(node: Node) -> Node:
+    if node["op"] == custom_op.NAME:
+        return node | {"op": "BatchNorm", "attrs": _without(node["attrs"], _ONLY_OURS)}
+    return node
 
 
 def _needs_other_ranks(attributes: dict[str, Any]) -> bool:

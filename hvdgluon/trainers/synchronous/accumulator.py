@@ -1,12 +1,15 @@
 """Accumulation: the window of batches that make up one update."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from hvdgluon.hooks import Hook
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.trainers.synchronous import sums
 
@@ -16,19 +19,28 @@ class _Window:
     batches: int = 0
 
 
-class _AddGradReq(internals.BeforeNewTrainer):
-    """An accumulator's hold on a parameter. The next trainer of any kind ends it."""
+class _AddGradReq(Hook):
+    """Remembers the user's grad_req while it is 'add', until the next trainer of any kind."""
+
+    method = "_set_trainer"
 
     def __init__(self, parameter: Parameter, window: _Window, users_grad_req: str) -> None:
         super().__init__(parameter)
         self.window = window
         self.users_grad_req = users_grad_req
 
-    def release(self) -> None:
-        if self.window.batches and _adds(self.owner):  # part of a window that will not close
+    def __call__(self, trainer: Any) -> None:
+        if self.window.batches and adds(self.owner):
+            warnings.warn(
+                "A new trainer has dropped the open accumulation window of the one before. Call "
+                "flush() on that one first.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
             internals.zero_gradients(self.owner)
             internals.mark_used(self.owner)
         self.restore_grad_req()
+        self.call_original(trainer)
 
     def restore_grad_req(self) -> None:
         self.remove()
@@ -62,8 +74,8 @@ class Accumulator:
         self._window = _Window()
         self._parameters = parameters
         self._arrays: dict[int, list[NDArray]] = {}
-        self._sparse_sums: dict[int, NDArray] = {}
-        self._sparse = [
+        self.sparse_sums: dict[int, NDArray] = {}
+        self.sparse = [
             index
             for index, parameter in enumerate(parameters)
             if length > 1 and internals.storage_types(parameter)[1] != "default"
@@ -80,7 +92,7 @@ class Accumulator:
     def set_grad_reqs(self) -> None:
         """Call it whenever Gluon may have replaced gradient arrays."""
         for index, parameter in enumerate(self._parameters):
-            if self.length > 1 and parameter.grad_req != "null" and index not in self._sparse:
+            if self.length > 1 and parameter.grad_req != "null" and index not in self.sparse:
                 self._make_add(index, parameter)
             elif hook := _AddGradReq.of(parameter):
                 hook.restore_grad_req()
@@ -100,33 +112,18 @@ class Accumulator:
 
     def close(self) -> None:
         """Leave the whole window's sum in the gradient arrays."""
-        for index, total in self._sparse_sums.items():
+        for index, total in self.sparse_sums.items():
             internals.set_fresh_gradient(self._parameters[index], total)
 
     def reset(self) -> None:
         self._window.batches = 0
         self.sample_count = 0.0
-        self._sparse_sums = {}
+        self.sparse_sums = {}
         self._arrays = {
             i: arrays
             for i, arrays in self._arrays.items()
             if self._parameters[i].grad_req != "null"
         }
-
-    def filling(self) -> tuple[list[int], list[int]]:
-        """The parameters whose gradients hold part of a window, the user's own included.
-
-        The second list has those that only hold a sum which the user has not cleared.
-        """
-        fresh, left_over = list(self._sparse_sums), []
-        for index, parameter in enumerate(self._parameters):
-            if _adds(parameter):
-                sums.make_local(parameter)
-                if any(internals.freshness(parameter)):
-                    fresh.append(index)
-                elif any(gradient.asnumpy().any() for gradient in parameter.list_grad()):
-                    left_over.append(index)
-        return fresh, left_over
 
     def refill(
         self,
@@ -138,11 +135,11 @@ class Accumulator:
         self.reset()
         self.batches, self.sample_count = batches, sample_count
         for index, parameter in enumerate(self._parameters):
-            if index in self._sparse and internals.gradient_arrays(parameter):
+            if index in self.sparse and internals.gradient_arrays(parameter):
                 internals.mark_used(parameter)
                 if index in gradients:
-                    self._sparse_sums[index] = gradients[index]
-            elif _adds(parameter):
+                    self.sparse_sums[index] = gradients[index]
+            elif adds(parameter):
                 sums.forget(parameter)
                 internals.zero_gradients(parameter)
                 if index in gradients:
@@ -168,17 +165,17 @@ class Accumulator:
 
     def _add_sparse_gradients(self) -> None:
         """MXNet's sparse backward refuses grad_req='add'."""
-        for index in self._sparse:
+        for index in self.sparse:
             parameter = self._parameters[index]
             if not internals.gradient_arrays(parameter):
                 continue
             fresh = internals.freshness(parameter)
             for gradient, written in zip(parameter.list_grad(), fresh, strict=True):
                 if written:
-                    part, total = gradient.copyto(mx.cpu()), self._sparse_sums.get(index)
-                    self._sparse_sums[index] = part if total is None else total + part
+                    part, total = gradient.copyto(mx.cpu()), self.sparse_sums.get(index)
+                    self.sparse_sums[index] = part if total is None else total + part
             internals.mark_used(parameter)
 
 
-def _adds(parameter: Parameter) -> bool:
+def adds(parameter: Parameter) -> bool:
     return parameter.grad_req == "add" and internals.is_initialized(parameter)

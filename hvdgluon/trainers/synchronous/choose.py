@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import mxnet as mx
 import numpy as np
@@ -124,8 +124,8 @@ def _on_workers(
         )
     else:
         optimizer = plain = (
-            DeviceOptimizer(context.optimizer, buffer, tables)
-            if isinstance(buffer, DeviceBuffer)
+            DeviceOptimizer(context.optimizer, cast(DeviceBuffer, buffer), tables)
+            if buffer.is_on_device
             else PlainOptimizer(context.optimizer, layout, buffer.flat, tables)
         )
         plain.sparse = buffer.rows

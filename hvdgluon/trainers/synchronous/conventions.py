@@ -6,7 +6,6 @@ from typing import Any
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.errors import UsageError
-from hvdgluon.trainers.noise import UntouchedNoise
 from hvdgluon.trainers.replicas import copy_from_root
 from hvdgluon.trainers.synchronous.decision import CountingTotals
 from hvdgluon.trainers.synchronous.trainer import Trainer
@@ -75,13 +74,14 @@ class KVStoreTrainer(Trainer):
 class StockCompatibleTrainer(Trainer):
     """What a script may rely on if it was written for a stock trainer.
 
-    Deferred shapes and MXNet's generators are left to Gluon, so a seed gives the stock run. Rank
-    0's weights are copied again at the first step, as the stock kvstore does, so a script may
-    load weights on rank 0 alone until then.
+    Deferred shapes and MXNet's generators are left to Gluon, so a seed gives the stock run. Each
+    rank keeps its own running statistics, and may clip its own gradient. Rank 0's
+    weights are copied again at the first step, as the stock kvstore does, so a script may load
+    weights on rank 0 alone until then.
     """
 
     _equalize = staticmethod(copy_from_root)
-    _noise_kind = UntouchedNoise
+    _keeps_stock_meaning = True
     _has_copied_again = False
 
     def allreduce_grads(self) -> None:

@@ -5,7 +5,7 @@ These are pure functions. Every rank calls them with the same input, so all reac
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hvdgluon.comm.headers import Flag, Header, by_rank
@@ -13,7 +13,8 @@ from hvdgluon.errors import JobError
 
 _IDLE = Flag.EMPTY | Flag.JOINED
 _NOT_STEPPING = _IDLE | Flag.LAST_WINDOW
-_IRREGULAR = Flag.NEW_LAYOUT | Flag.EMPTY | Flag.HAS_OLD_SUMS
+_MUST_AGREE = Flag.JOINED | Flag.SUMMED | Flag.QUEUED
+_UNEVEN = Flag.NEW_LAYOUT | Flag.EMPTY | Flag.HAS_OLD_SUMS | Flag.COMPARE_WEIGHTS
 
 
 class Decision(NamedTuple):
@@ -23,9 +24,10 @@ class Decision(NamedTuple):
     """The ranks that are not waiting in join(). The first is the leader."""
     flags: int
     """Those of any active rank."""
-    settings_differ: bool
-    needs_reports: bool
-    """The ranks differ in what they have to contribute, so each must report it in full."""
+    sample_counts: Sequence[float]
+    row_counts: Sequence[int]
+    is_uneven: bool
+    """The ranks differ in their settings or in what they contribute, so the headers do not do."""
     already_summed: bool
     """Every rank holds the same global sum, so nothing has to travel."""
     is_queued: bool
@@ -38,55 +40,18 @@ def decide(headers: Sequence[Header]) -> Decision | None:
         return None
     active = [rank for rank, header in enumerate(headers) if not header.flags & Flag.JOINED]
     flags = functools.reduce(operator.or_, (headers[rank].flags for rank in active))
-    alike = len(active) == len(headers) and len({header.detail for header in headers}) == 1
-    summed = alike and all(header.flags & Flag.SUMMED for header in headers)
-    queued = alike and all(header.flags & Flag.QUEUED for header in headers)
-    agreed = (summed or not flags & Flag.SUMMED) and (queued or not flags & Flag.QUEUED)
-    regular = alike and agreed and not flags & _IRREGULAR
+    offers = {(own.fingerprint, own.detail, own.flags & _MUST_AGREE) for own in headers}
+    is_even = len(offers) == 1 and not flags & _UNEVEN
     return Decision(
         call=headers[active[0]].call,
         active=active,
         flags=flags,
-        settings_differ=len({headers[rank].fingerprint for rank in active}) > 1,
-        needs_reports=not regular,
-        already_summed=regular and summed,
-        is_queued=regular and queued,
+        sample_counts=[header.sample_count for header in headers],
+        row_counts=[header.row_count for header in headers],
+        is_uneven=not is_even,
+        already_summed=is_even and bool(flags & Flag.SUMMED),
+        is_queued=is_even and bool(flags & Flag.QUEUED),
     )
-
-
-def asks_to_stop(headers: Sequence[Header]) -> bool:
-    return any(header.flags & Flag.STOP for header in headers)
-
-
-class Report(NamedTuple):
-    """What one rank's gradient arrays hold."""
-
-    fresh: Collection[int]
-    """The parameters that its backward has reached."""
-    unused_sums: Collection[int]
-    """Those that hold the result of an allreduce_grads() that no update has used."""
-    sum_checksums: Mapping[int, int]
-    """For allreduce_grads(): of each gradient that holds an earlier call's result."""
-    sample_count: float
-
-
-class Gradients(NamedTuple):
-    fresh: set[int]
-    """The parameters that backward has reached on any rank."""
-    to_update: set[int]
-    equal_sums: set[int]
-    """Those that hold one and the same earlier sum on all active ranks."""
-    rewritten_sums: set[int]
-    """Those that held one, until each rank wrote its own values there."""
-
-
-def combine(reports: Sequence[Report], active: Sequence[int]) -> Gradients:
-    fresh = {index for report in reports for index in report.fresh}
-    unused_sums = {index for report in reports for index in report.unused_sums}
-    checksums = [reports[rank].sum_checksums for rank in active]
-    everywhere = set(checksums[0]).intersection(*checksums) - fresh
-    equal = {index for index in everywhere if len({own[index] for own in checksums}) == 1}
-    return Gradients(fresh, fresh | unused_sums, equal, everywhere - equal)
 
 
 class Counting:

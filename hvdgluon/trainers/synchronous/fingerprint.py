@@ -5,15 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from hvdgluon.comm.headers import by_rank
-from hvdgluon.data import activity
 from hvdgluon.errors import JobError
 from hvdgluon.optim import settings
 from hvdgluon.tensors.optimizers import gradient_scale
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.optimizer_state import OptimizerState
 from hvdgluon.trainers.synchronous.layout_manager import LayoutManager
-
-_SAMPLER = "the order that the loader's sampler gives"
 
 
 class Fingerprint:
@@ -49,12 +46,6 @@ class Fingerprint:
                 values = {rank: value for rank, (_, value) in zip(ranks, items, strict=True)}
                 difference = f"{items[0][0]} ({by_rank(values)})"
                 break
-        if difference.startswith(_SAMPLER):
-            activity.note_sampler_order(b"")  # a script may go on with another loader
-            return JobError(
-                f"The ranks differ in {_SAMPLER}, so they would skip and repeat samples. Seed the "
-                "sampler's own generator alike on all ranks, or pass shard=False."
-            )
         return JobError(
             f"The ranks would take different steps: they differ in {difference}. Make each change "
             "to the learning rate, multipliers or grad_req on every rank. After load_states on one "
@@ -68,7 +59,6 @@ class Fingerprint:
             "the learning rate": settings.current_rate(optimizer),
             "the gradient scale": float(gradient_scale(self._context.trainer)),
             "the checksum of the loaded state": self._state.loaded_checksum,
-            _SAMPLER: activity.sampler_checksum(),
         }
 
     def _multipliers(self) -> list[tuple[float, float]]:

@@ -4,8 +4,7 @@ import numpy as np
 from mxnet.gluon import Parameter
 
 from hvdgluon.comm.headers import Flag, Header
-from hvdgluon.comm.stopping import stop_is_requested
-from hvdgluon.optim.state import state_of
+from hvdgluon.optim.state import snapshot_of
 from hvdgluon.tensors import optimizers
 from hvdgluon.tensors.parameters import is_initialized
 from hvdgluon.trainers.base import TrainerContext
@@ -16,19 +15,17 @@ from hvdgluon.trainers.synchronous.accumulator import (
     set_users_grad_req,
     users_grad_req,
 )
-from hvdgluon.trainers.synchronous.decision import Counting, asks_to_stop
+from hvdgluon.trainers.synchronous.decision import Counting
 
 
-def follow_until_all_have_joined(context: TrainerContext) -> bool:
-    """Take part in the calls of any trainer. Returns whether some rank has asked to stop."""
-    group, stop = context.group, False
+def follow_until_all_have_joined(context: TrainerContext) -> None:
+    """Take part in the calls of any trainer."""
+    group = context.group
     while True:
-        flags = Flag.JOINED | (Flag.STOP if stop_is_requested() else Flag.NONE)
-        headers = group.exchange_headers(Header("join", context.trainer_id, flags))
-        stop |= asks_to_stop(headers)
+        headers = group.exchange_headers(Header("join", context.trainer_id, Flag.JOINED))
         active = [header for header in headers if not header.flags & Flag.JOINED]
         if not active:
-            return stop
+            return
         group.members[active[0].subject].follow(headers)
 
 
@@ -64,15 +61,17 @@ def catch_up(
     group, trainer, parameters = context.group, context.trainer, context.parameters
     own = None
     if group.rank == leader:
-        stored = state.describe(state_of(context.optimizer, len(parameters), state.loaded or {}))
+        stored = state.state_dict(
+            snapshot_of(context.optimizer, len(parameters), state.loaded or {})
+        )
         own = (
-            stored | {"has_arrays": state.loaded is not None},
+            stored | {"has_arrays": state.loaded is not None, "initial": []},
             optimizers.gradient_scale(trainer),
             [(p.lr_mult, p.wd_mult, users_grad_req(p), _dtype(p)) for p in parameters],
         )
     saved, scale, settings = group.broadcast(own, leader, "join")
     if behind:
-        state.load_state_dict(saved, checked=False)
+        state.load_state_dict(saved)
         optimizers.set_gradient_scale(trainer, scale)
         for parameter, (lr_mult, wd_mult, grad_req, dtype) in zip(
             parameters, settings, strict=True

@@ -3,13 +3,11 @@
 import time
 from collections.abc import Collection, Sequence
 from functools import cached_property
+from typing import Any
 
 from hvdgluon.comm.headers import Flag
-from hvdgluon.optim import settings
-from hvdgluon.optim.device import DeviceOptimizer
 from hvdgluon.optim.flat import FlatOptimizer
-from hvdgluon.optim.fused import FusedOptimizer
-from hvdgluon.optim.state import StateDict, States, state_of
+from hvdgluon.optim.state import Snapshot, States, snapshot_of
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous.overlap.fused import QueuedFusedUpdate
 from hvdgluon.trainers.synchronous.overlap.on_device import QueuedDeviceUpdate
@@ -18,7 +16,6 @@ from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
 from hvdgluon.trainers.synchronous.reducers import Reducer
 from hvdgluon.trainers.synchronous.sparse.row_sum import RowSum
 from hvdgluon.trainers.synchronous.strategy import Update, UpdateStrategy
-from hvdgluon.trainers.synchronous.transfers import Uncompressed
 from kvstore import trace
 
 
@@ -79,31 +76,26 @@ class WorkerStrategy(UpdateStrategy):
         return applied
 
     def can_queue(self, param_indices: Collection[int]) -> bool:
-        optimizer = self.optimizer
         if self._rows or not param_indices:  # the header needs the number of rows
             return False
-        if isinstance(optimizer, DeviceOptimizer):
-            only_queues = settings.only_queues_operators(optimizer.optimizer)
-            return only_queues and optimizer.has_states(param_indices)
-        return isinstance(optimizer, FusedOptimizer)
+        return self.optimizer.can_queue(param_indices)
 
     def queue(self, update: Update) -> QueuedUpdate:
-        common = (update, self._reducer, self._stream, self._clip_norm)
-        if isinstance(self.optimizer, DeviceOptimizer):
-            return QueuedDeviceUpdate(self.optimizer, *common)
-        assert isinstance(self.optimizer, FusedOptimizer)
-        return QueuedFusedUpdate(self.optimizer, self._context.group.size, *common)
+        kind = QueuedDeviceUpdate if self.buffer.is_on_device else QueuedFusedUpdate
+        optimizer: Any = self.optimizer  # of the class that goes with the buffer's
+        ranks = self._context.group.size
+        return kind(optimizer, ranks, update, self._reducer, self._stream, self._clip_norm)
 
-    def state_dict(self) -> StateDict:
+    def snapshot(self) -> Snapshot:
         context = self._context
-        return state_of(context.optimizer, len(context.parameters), self.optimizer.export_states())
+        return snapshot_of(
+            context.optimizer, len(context.parameters), self.optimizer.export_states()
+        )
 
     def import_states(self, states: States) -> None:
         self.optimizer.import_states(states)
 
     @cached_property
     def _stream(self) -> Stream | None:
-        """Compression needs the whole gradient at once."""
-        if not isinstance(self.transfer, Uncompressed):
-            return None
-        return Stream(self._context.group.backend, self._reducer, self.transfer)
+        messages = self.transfer.as_messages() if self.transfer else None
+        return Stream(self._context.group.backend, self._reducer, messages) if messages else None

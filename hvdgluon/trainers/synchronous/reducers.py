@@ -6,7 +6,6 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from hvdgluon.comm.host_group import HostGroup, SharedMemoryGroup
-from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.trainers.synchronous.transfers import Transfer
 
@@ -46,7 +45,7 @@ class Alone(Reducer):
     """Nothing of the flat buffer travels."""
 
     def begin(self, may_send: bool) -> bool:
-        if not isinstance(self.buffer, DeviceBuffer):  # whose operators need no waiting
+        if not self.buffer.is_on_device:  # whose operators need no waiting
             self.buffer.wait()
         return False
 

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from hvdgluon.optim.state import StateDict, States
+from hvdgluon.optim.state import Snapshot, States
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.trainers.synchronous.transfers import Transfer
 
@@ -60,7 +60,7 @@ class UpdateStrategy(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def state_dict(self) -> StateDict: ...
+    def snapshot(self) -> Snapshot: ...
 
     @abstractmethod
     def import_states(self, states: States) -> None:

@@ -6,7 +6,8 @@ trainer, because another trainer may be the next to use the gradient.
 """
 
 import weakref
-from collections.abc import Sequence
+import zlib
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,10 @@ import mxnet as mx
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
+from hvdgluon.comm.headers import Flag
 from hvdgluon.hooks import Hook
 from hvdgluon.tensors import parameters as internals
+from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
 
 
 @dataclass
@@ -31,7 +34,7 @@ class Sum:
 _SUMS: weakref.WeakKeyDictionary[Parameter, Sum] = weakref.WeakKeyDictionary()
 
 
-class _BeforeForward(Hook):
+class _LocalBeforeForward(Hook):
     """With 'add', backward would add to every copy. The script's edits are over by then."""
 
     method = "data"
@@ -42,11 +45,46 @@ class _BeforeForward(Hook):
         return self.call_original(*args, **options)
 
 
-def note_sum(parameter: Parameter, is_owner: bool, is_unused: bool) -> None:
-    first, adds = parameter.list_grad()[0], parameter.grad_req == "add"
-    _SUMS[parameter] = Sum(is_owner, is_unused, first, first.copy() if adds else None)
-    if adds:
-        _BeforeForward(parameter)
+def publish(
+    strategy: UpdateStrategy,
+    parameters: Sequence[Parameter],
+    param_indices: Collection[int],
+    to_update: Collection[int],
+    is_owner: bool,
+) -> None:
+    """Copy the buffer's sum into these parameters' gradients."""
+    strategy.buffer.publish(param_indices)
+    strategy.buffer.weights.mark_used()  # so that a later backward pass is noticed
+    for index in param_indices:
+        parameter = parameters[index]
+        first, adds = parameter.list_grad()[0], parameter.grad_req == "add"
+        _SUMS[parameter] = Sum(is_owner, index in to_update, first, first.copy() if adds else None)
+        if adds:
+            _LocalBeforeForward(parameter)
+
+
+def offer(
+    strategy: UpdateStrategy, held: dict[int, Sum], fresh: list[int], updates: bool, ranks: int
+) -> tuple[list[int], int, int]:
+    """Fill the buffer while some gradients hold sums.
+
+    Returns the parameters with a gradient, and the flags and the detail for the header.
+    """
+    buffer, waiting = strategy.buffer, unused(held)
+    buffer.stage(held)
+    detail = zlib.crc32(repr((fresh, waiting) if waiting else fresh).encode())
+    if not updates or (waiting and fresh):
+        return fresh, Flag.HAS_OLD_SUMS, detail
+    if not waiting:
+        return fresh, strategy.begin(fresh, may_send=False), detail
+    flags = Flag.SUMMED | strategy.begin(waiting, may_send=False)
+    if ranks > 1:  # the ranks' edits may differ
+        detail = buffer.rows.checksum(zlib.crc32(buffer.on_host().data, detail))
+    return waiting, flags, detail
+
+
+def unused(held: dict[int, Sum]) -> list[int]:
+    return [index for index, known in held.items() if known.is_unused]
 
 
 def sums_among(parameters: Sequence[Parameter]) -> dict[int, Sum]:
@@ -70,11 +108,11 @@ def sums_among(parameters: Sequence[Parameter]) -> dict[int, Sum]:
     return found
 
 
-def note_used(parameter: Parameter) -> None:
-    if known := _SUMS.get(parameter):
+def note_used(parameters: Sequence[Parameter]) -> None:
+    for index, known in sums_among(parameters).items():
         known.is_unused = False
         if known.added_to is not None:
-            make_local(parameter)
+            make_local(parameters[index])
 
 
 def make_local(parameter: Parameter) -> None:
@@ -91,5 +129,5 @@ def make_local(parameter: Parameter) -> None:
 
 def forget(parameter: Parameter) -> None:
     _SUMS.pop(parameter, None)
-    if hook := _BeforeForward.of(parameter):
+    if hook := _LocalBeforeForward.of(parameter):
         hook.remove()

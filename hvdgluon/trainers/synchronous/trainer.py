@@ -1,5 +1,7 @@
 """`Trainer`: a gluon.Trainer for any engine."""
 
+import math
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -10,19 +12,28 @@ from mxnet.optimizer import Optimizer
 
 from hvdgluon.comm import background
 from hvdgluon.comm.job import current_group
-from hvdgluon.data.activity import note_cut_short
 from hvdgluon.errors import UsageError
-from hvdgluon.tensors.parameters import is_initialized
-from hvdgluon.trainers.base import BaseTrainer
+from hvdgluon.optim.state import Snapshot, snapshot_of
+from hvdgluon.tensors.edits import EditLog
+from hvdgluon.tensors.parameters import is_initialized, weight_arrays
+from hvdgluon.tensors.passes import ParameterWatch
+from hvdgluon.tensors.randomness import seed_mxnet_for
+from hvdgluon.trainers.base import BaseTrainer, stored_trainer
+from hvdgluon.trainers.batch_norm.hooks import SharedStatistic
+from hvdgluon.trainers.statistics import mean_over_ranks
 from hvdgluon.trainers.stats import Stats
-from hvdgluon.trainers.synchronous.accumulator import Accumulator
+from hvdgluon.trainers.synchronous.accumulator import (
+    Accumulator,
+    set_users_grad_req,
+    users_grad_req,
+)
 from hvdgluon.trainers.synchronous.compression import parse_compression
 from hvdgluon.trainers.synchronous.decision import Counting
 from hvdgluon.trainers.synchronous.joining import follow_until_all_have_joined, leave_join
 from hvdgluon.trainers.synchronous.layout_manager import LayoutManager
 from hvdgluon.trainers.synchronous.options import Options, check_store
-from hvdgluon.trainers.synchronous.state import SynchronousState
 from hvdgluon.trainers.synchronous.step import Step
+from hvdgluon.trainers.synchronous.window import gather_window, load_window
 
 
 class Trainer(BaseTrainer):
@@ -45,6 +56,7 @@ class Trainer(BaseTrainer):
     """
 
     _call = "Trainer"
+    _is_synchronous = True
     _counting = Counting()
 
     def __init__(
@@ -76,19 +88,27 @@ class Trainer(BaseTrainer):
         super().__init__(params, optimizer, optimizer_params, group, Stats(), common)
 
         context, parameters = self._context, self._context.parameters
-        self._accumulator = Accumulator(parameters, accumulate)
-        self._layouts = LayoutManager(context, options, self._accumulator)
-        parts = (context, self._layouts, self._accumulator, self._optimizer_state, self._counting)
-        self._step = group.members[context.trainer_id] = Step(*parts)
-        self._state = SynchronousState(*parts, self._noise)
+        keeps_replicas_equal = group.size > 1 and not self._keeps_stock_meaning
+        self._accumulator, self._edits = Accumulator(parameters, accumulate), EditLog()
+        self._layouts = layouts = LayoutManager(
+            context, options, self._accumulator, self._rest_of_net, keeps_replicas_equal
+        )
+        parts = (layouts, self._accumulator, self._optimizer_state, self._counting, self._edits)
+        self._step = group.members[context.trainer_id] = Step(context, *parts)
         self._accumulator.set_grad_reqs()
+        self._whole_net = [*parameters, *self._rest_of_net]
+        edits = self._edits if keeps_replicas_equal else None
+        self._watch = ParameterWatch(
+            parameters, set(layouts.statistic_indices), accumulate > 1, edits
+        )
+        weakref.finalize(self, self._watch.close).atexit = False
         if all(map(is_initialized, parameters)):
-            self._layouts.lay_out()
+            layouts.lay_out()
 
     @property
     def should_stop(self) -> bool:
-        """True on all ranks from the same update on, once any of them has been sent SIGTERM."""
-        return self._step.should_stop
+        """True on all ranks from the same call on, once any of them has been sent SIGTERM."""
+        return self._group.should_stop
 
     @property
     def stats(self) -> dict[str, Any]:
@@ -115,12 +135,12 @@ class Trainer(BaseTrainer):
                 "With accumulate, most steps have no global gradient to show. Use clip_norm, or "
                 "leave accumulate out and set grad_req='add' yourself."
             )
-        self._step.run("allreduce_grads")
+        self._run("allreduce_grads")
 
     def flush(self) -> None:
         """Apply an accumulation window that is not full, at its true weight."""
-        self._step.run("flush", self._accumulator.ignore_stale_grad)
-        note_cut_short(self._is_cut_short())
+        self._run("flush", self._accumulator.ignore_stale_grad)
+        self._watch.gradients.clear()
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -129,31 +149,117 @@ class Trainer(BaseTrainer):
         A rank that has finished goes on applying the others' updates, so all leave with the same
         weights. All ranks enter it together.
         """
-        context, batches_before = self._context, self._noise.batches
+        context, batches_before = self._context, self._batches
         context.group.open_joins += 1
         try:
             yield
         finally:
             context.group.open_joins -= 1
-        self._step.should_stop |= follow_until_all_have_joined(context)
-        batches = self._noise.batches - batches_before
-        self._noise.batches = batches_before + leave_join(
-            context, self._optimizer_state, self._accumulator, self._counting, batches
-        )
+        self._watch.restore_freshness()
+        follow_until_all_have_joined(context)
+        own = self._batches - batches_before
+        most = leave_join(context, self._optimizer_state, self._accumulator, self._counting, own)
+        if most and not self._batches:
+            seed_mxnet_for(self._seed_rank)
+        self._batches = batches_before + most
+
+    @property
+    def has_open_window(self) -> bool:
+        return self._accumulator.batches > 0
+
+    def used_until(self) -> float:
+        return max(super().used_until(), self._watch.added_at())
+
+    def state_dict(self, until: float | None = None) -> dict[str, Any]:
+        context, layouts, watch, call = self._context, self._layouts, self._watch, "save_checkpoint"
+        self._group.finish_queued_work()
+        layouts.refresh()
+        if layouts.keeps_replicas_equal:
+            layouts.compare_weights(call)
+        window = gather_window(context, self._accumulator, watch, self._counting, until is None)
+        if self.has_open_window and not any(self._group.allgather(watch.is_in_batch, call)):
+            # This run then goes on as a resumed one would, so the two agree to the last bit.
+            load_window(context, self._accumulator, self._counting, window)
+        in_order = [self.parameters[index] for index in context.order]
+        multipliers = [(parameter.lr_mult, parameter.wd_mult) for parameter in in_order]
+        trainer = stored_trainer(multipliers, list(map(users_grad_req, in_order))) | {
+            "batches": self._batches,
+            "window": window,
+            "ignore_stale_grad": self._accumulator.ignore_stale_grad,
+            "compression": layouts.gather_residuals(call),
+        }
+        state = {"trainer": trainer, "optimizer": None, "weights": self._statistics_at(until, call)}
+
+        def add_optimizer() -> None:
+            state["optimizer"] = self._optimizer_state.state_dict(self._snapshot())
+
+        self._group.on_root(add_optimizer, call)
+        return state
+
+    def check_state_dict(self, state: dict[str, Any]) -> None:
+        super().check_state_dict(state)
+        window = state["trainer"]["window"]
+        if window and window["batches"] and window["length"] != self._accumulator.length:
+            raise UsageError(
+                f"The checkpoint was saved {window['batches']} batches into an accumulation "
+                f"window. Build the trainer with accumulate={window['length']}, as it was then."
+            )
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        saved, layouts = state["trainer"], self._layouts
+        self._watch.restore_freshness()
+        self._watch.forget()
+        self._accumulator.reset()
+        super().load_state_dict(state)
+        self._accumulator.ignore_stale_grad = saved["ignore_stale_grad"]
+        layouts.refresh()
+        load_window(self._context, self._accumulator, self._counting, saved["window"])
+        layouts.import_residuals(saved["compression"])
+        layouts.statistics.restart("load_checkpoint")
 
     def _take_step(self, sample_count: float, ignore_stale_grad: bool) -> None:
         background.finish()
+        self._watch.restore_freshness()
         self._accumulator.ignore_stale_grad = ignore_stale_grad
         self._layouts.refresh()
-        if self._accumulator.add(sample_count):
+        self._edits.is_paused = True
+        is_full = self._accumulator.add(sample_count)
+        self._edits.is_paused = False
+        if is_full:
             try:
-                self._step.run("step", ignore_stale_grad)
+                self._run("step", ignore_stale_grad)
             except Exception:
                 self._accumulator.take_back(sample_count)  # the caller may mend things and retry
                 raise
+        elif self._group.operator_sums.is_used and any(map(SharedStatistic.of, self._whole_net)):
+            self._group.operator_sums.end_batch()
+        self._watch.forget()
 
-    def _is_cut_short(self) -> bool:
-        return self.should_stop or self._accumulator.batches > 0
+    def _run(self, call: str, ignore_stale_grad: bool = False) -> None:
+        self._watch.restore_freshness()
+        self._edits.is_paused = True
+        try:
+            self._step.run(call, ignore_stale_grad)
+        finally:
+            self._edits.restart()
+
+    def _snapshot(self) -> Snapshot:
+        background.finish()
+        if (loaded := self._optimizer_state.loaded) is None:
+            return self._layouts.snapshot()
+        return snapshot_of(self._context.optimizer, len(self.parameters), loaded)
+
+    def _statistics_at(self, until: float | None, call: str) -> dict[Parameter, Any]:
+        if until is None or until == math.inf:
+            return {}
+        parameters, indices = self.parameters, self._layouts.statistic_indices
+        own = {i: weight_arrays(parameters[i]) for i in indices if is_initialized(parameters[i])}
+        means = mean_over_ranks(self._group, own | self._watch.statistics_at(until), call)
+        return {parameters[index]: values for index, values in means.items()}
+
+    def _resume_grad_req(self, parameter: Parameter, grad_req: str | None) -> None:
+        if grad_req or parameter.grad_req == "null":
+            set_users_grad_req(parameter, grad_req or "write")
 
     def _check_parameters(self, parameters: list[Parameter]) -> None:
         super()._check_parameters(parameters)

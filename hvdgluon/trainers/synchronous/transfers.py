@@ -2,12 +2,13 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from mxnet.ndarray import NDArray
 
+from hvdgluon import migrations
 from hvdgluon.comm.backends.base import Backend, Channel
 from hvdgluon.tensors.layout import Layout
 from hvdgluon.trainers.stats import Stats
@@ -44,9 +45,13 @@ class Transfer(ABC):
     def receive(self, param_indices: Collection[int]) -> None:
         """Finish the sum. Only these parameters' gradients will be used."""
 
-    def take_over(self, memory: Mapping[str, np.ndarray]) -> None:
+    def as_messages(self) -> "Uncompressed | None":
+        """Itself, if parts of the gradient can travel before the whole is there."""
+        return None
+
+    def take_over(self, memory: dict[str, np.ndarray]) -> None:
         """From a checkpoint, whose residual is the sum over the ranks that saved it."""
-        memory = {name: self._without_tables(name, values) for name, values in memory.items()}
+        memory = migrations.compression_memory(memory, self._layout)
         for name, own in self.memory.items():
             if name in memory and memory[name].shape == own.shape:
                 own[:] = memory[name]
@@ -60,17 +65,6 @@ class Transfer(ABC):
             channel.start()
         for channel in self._channels:
             channel.wait()
-
-    def _without_tables(self, name: str, values: np.ndarray) -> np.ndarray:
-        """The first release gave sparse gradients a segment too."""
-        if name != "residual" or len(values) == self._layout.length:
-            return values
-        earlier, moved = Layout(self._layout.specs), np.zeros(self._layout.length, np.float32)
-        if len(values) != earlier.length:
-            return values
-        for index, segment in self._layout.segments.items():
-            segment.values(moved)[:] = earlier.segments[index].values(values)
-        return moved
 
     def _open(self, values: np.ndarray) -> Channel:
         backend, ranks = self._peers.backend, self._peers.ranks
@@ -110,6 +104,9 @@ class Uncompressed(Transfer):
     def receive(self, param_indices: Collection[int]) -> None:
         for number in range(len(self._channels)):
             self.finish(number)
+
+    def as_messages(self) -> "Uncompressed":
+        return self
 
     def start(self, number: int) -> Channel:
         self._started[number] = time.perf_counter()

@@ -175,7 +175,7 @@ class Watcher(ABC):
 
 
 def is_accumulating(trainer: Any) -> bool:
-    return isinstance(trainer, hg.Trainer) and bool(trainer._accumulator.batches)  # noqa: SLF001
+    return getattr(trainer, "has_open_window", False)
 
 
 def _is_stand_in(trainer: gluon.Trainer) -> bool:

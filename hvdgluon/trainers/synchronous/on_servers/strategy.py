@@ -14,7 +14,7 @@ from hvdgluon.comm.headers import Flag
 from hvdgluon.errors import JobError
 from hvdgluon.optim import settings
 from hvdgluon.optim.rules import can_fuse
-from hvdgluon.optim.state import StateDict, States, state_of
+from hvdgluon.optim.state import Snapshot, States, snapshot_of
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.optimizers import count_update, update_counts
 from hvdgluon.tensors.parameters import read_weight
@@ -82,7 +82,7 @@ class ServerStrategy(UpdateStrategy):
         trace.add("exchange", "update on the servers", started, time.perf_counter())
         return applied
 
-    def state_dict(self) -> StateDict:
+    def snapshot(self) -> Snapshot:
         context = self._context
         try:
             parts = [part for part in self._client.ask(context.trainer_id, "export") if part]
@@ -90,7 +90,7 @@ class ServerStrategy(UpdateStrategy):
             raise JobError(f"Could not read the optimizer state: {error}.") from None
         states, theirs = self._assemble(parts)
         state, changed_here = (
-            state_of(context.optimizer, len(context.parameters), states),
+            snapshot_of(context.optimizer, len(context.parameters), states),
             self._changes(),
         )
         state["optimizer"]["attributes"].update(

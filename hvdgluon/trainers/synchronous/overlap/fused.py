@@ -12,10 +12,9 @@ from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
 
 
 class QueuedFusedUpdate(QueuedUpdate):
-    def __init__(self, optimizer: FusedOptimizer, ranks: int, *common: Any) -> None:
+    def __init__(self, optimizer: FusedOptimizer, *common: Any) -> None:
         super().__init__(*common)
         self._optimizer = optimizer
-        self._ranks = ranks
         self._buffer = self._reducer.buffer
         self._is_finite = True
 

@@ -7,7 +7,6 @@ from collections import deque
 from typing import NamedTuple
 
 from hvdgluon.cores import usable_cores
-from hvdgluon.data.activity import data_seconds
 from hvdgluon.errors import UsageError
 from hvdgluon.tensors import holds
 from hvdgluon.tensors.parameters import is_on_gpu
@@ -50,7 +49,8 @@ class Pace:
         self._parameters, self._stats = context.parameters, context.stats
         self._has_network = len(context.group.hosts.leaders) > 1
         self._returned = self._weights_released = time.perf_counter()
-        self._data_seconds = data_seconds()
+        self._loading = context.group.loading
+        self._data_seconds = self._loading.seconds
         self._after_blocking: _Clocks | None = None
         self._other_work = deque([0.0], maxlen=4)
         self._step_seconds = 0.0
@@ -60,7 +60,10 @@ class Pace:
         self._called = time.perf_counter()
         if self._after_blocking:  # after a queued step, the script may have waited for that step
             self._other_work.append(self._other_work_since(self._after_blocking))
-        loading, self._data_seconds = data_seconds() - self._data_seconds, data_seconds()
+        loading, self._data_seconds = (
+            self._loading.seconds - self._data_seconds,
+            self._loading.seconds,
+        )
         self._compute_start = max(self._returned + loading, self._weights_released)
 
     def note_return(self, backward_end: float | None) -> None:

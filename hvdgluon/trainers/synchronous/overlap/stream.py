@@ -37,7 +37,12 @@ class Stream:
         self._order = [*range(len(layout.messages)), VERDICT]
         self._busy_seconds = 0.0
 
-    def run(self, update: "QueuedUpdate", approve: Callable[[], None] | None) -> bool:
+    def run(
+        self,
+        update: "QueuedUpdate",
+        on_backward_end: Callable[[], None],
+        approve: Callable[[], None] | None,
+    ) -> bool:
         """Leave the sum in the reducer's `work`. All ranks of a host go through the same calls.
 
         With `approve`, call it once all gradients are known to be finite, and from then on update
@@ -53,7 +58,7 @@ class Stream:
         try:
             for number in self._order:
                 if number == VERDICT:
-                    self._send_verdict(busy_before)
+                    self._send_verdict(busy_before, on_backward_end)
                 else:
                     self._send(number)
                 self._apply_arrived()
@@ -81,9 +86,10 @@ class Stream:
         started = time.perf_counter()
         self._flying.append((number, started, watch(self._transfer.start(number).arrays)))
 
-    def _send_verdict(self, busy_seconds: float) -> None:
+    def _send_verdict(self, busy_seconds: float, on_backward_end: Callable[[], None]) -> None:
         for bucket in sorted(self._unfilled):
             self._fill(bucket)
+        on_backward_end()
         values, times = self._verdict.values, [hold.started_at for hold in self._update.ready]
         values[_NOT_FINITE] = bool(self._approve) and not self._update.is_own_finite()
         values[_BUSY_SECONDS] = busy_seconds

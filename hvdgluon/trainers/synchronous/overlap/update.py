@@ -18,13 +18,19 @@ class QueuedUpdate(ABC):
     """Call `queue` in step(). The thread then calls `run` and, whatever happens, `close`."""
 
     def __init__(
-        self, update: Update, reducer: Reducer, stream: Stream | None, clip_norm: float | None
+        self,
+        ranks: int,
+        update: Update,
+        reducer: Reducer,
+        stream: Stream | None,
+        clip_norm: float | None,
     ) -> None:
         self.by_bucket = stream is not None and clip_norm is None
         """Each bucket is updated when its sum arrives. Otherwise the norm of all comes first."""
         self.ready: list[Hold] = []
         """By bucket. Each starts when its gradient can be read."""
         self.update_seconds = 0.0
+        self._ranks = ranks
         self._update = update
         self._reducer = reducer
         self._stream = stream
@@ -36,7 +42,7 @@ class QueuedUpdate(ABC):
     def queue(self) -> None:
         """Count the update, with the optimizer's settings as they are now, and place the holds."""
 
-    def run(self, on_approval: Callable[[], None]) -> bool:
+    def run(self, on_backward_end: Callable[[], None], on_approval: Callable[[], None]) -> bool:
         """False if the gradient is not finite. The weights then have their old values."""
 
         def approve(scale: float = self._update.scale) -> None:
@@ -44,9 +50,9 @@ class QueuedUpdate(ABC):
             on_approval()
 
         if self._stream and self.by_bucket:
-            is_finite = self._stream.run(self, approve)
+            is_finite = self._stream.run(self, on_backward_end, approve)
         else:
-            addends = self._sum_everything()
+            addends = self._sum_everything(on_backward_end)
             started = time.perf_counter()
             scale = checked_scale(self._update.scale, self._measure(addends), self._clip_norm)
             self._note_time("norm", started)
@@ -102,12 +108,13 @@ class QueuedUpdate(ABC):
         self._holds.append(Hold(arrays))
         return self._holds[-1]
 
-    def _sum_everything(self) -> Sequence[np.ndarray]:
+    def _sum_everything(self, on_backward_end: Callable[[], None]) -> Sequence[np.ndarray]:
         if self._stream:
-            self._stream.run(self, None)
+            self._stream.run(self, on_backward_end, None)
             return [self._reducer.work]
         for number in range(len(self._buckets)):
             self.fill(number)
+        on_backward_end()
         self._reducer.host_group.barrier()
         return self._addends()
 

@@ -16,7 +16,7 @@ from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.optim import settings
 from hvdgluon.optim.flat import stays_finite
 from hvdgluon.optim.model import detached
-from hvdgluon.optim.state import StateDict, States, configure, map_arrays
+from hvdgluon.optim.state import Snapshot, States, configure, map_arrays
 from hvdgluon.optim.tables import update_table
 from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.tensors.rows import Rows
@@ -122,8 +122,8 @@ class TableStrategy(WorkerStrategy):
         self._context.stats.communicate_seconds += time.perf_counter() - started
         return True
 
-    def state_dict(self) -> StateDict:
-        state = super().state_dict()
+    def snapshot(self) -> Snapshot:
+        state = super().snapshot()
         self._wait()
         by_key = {k: s for part in self._client.ask(self._service_id, "export") for k, s in part}
         for index, remote in self._remotes.items():

@@ -25,6 +25,7 @@ class RowSum:
         lengths = [spec.shape[0] for spec in gradients.specs.values()]
         self._first_rows = dict(zip(gradients.specs, np.cumsum([0, *lengths]), strict=False))
         self._own: dict[int, Rows] = {}
+        self._dtype = np.result_type(np.float32, *(spec.dtype for spec in gradients.specs.values()))
 
     def begin(self, param_indices: Collection[int]) -> int:
         """Returns this rank's number of rows, which `finish` needs of all ranks."""
@@ -65,7 +66,7 @@ class RowSum:
         ids = {index: np.unique(self._rows_of(index, all_ids)[0]) for index in self._own}
         shapes = [(len(ids[index]), *self._gradients.specs[index].shape[1:]) for index in ids]
         ends = np.cumsum(list(map(math.prod, shapes)))
-        flat = np.zeros(ends[-1], np.float32)
+        flat = np.zeros(ends[-1], self._dtype)
         parts = map(np.reshape, np.split(flat, ends[:-1]), shapes)
         return flat, {index: Rows(ids[index], part) for index, part in zip(ids, parts, strict=True)}
 
@@ -73,7 +74,7 @@ class RowSum:
         self, row_counts: Sequence[int], width: int, call: str
     ) -> tuple[np.ndarray, np.ndarray]:
         """All ranks' row numbers and, unless `width` is 0, their rows."""
-        lines = np.zeros((sum(row_counts), 2 + width), np.float32)
+        lines = np.zeros((sum(row_counts), 2 + width), self._dtype if width else np.float32)
         start = sum(row_counts[: self._group.rank])
         for index, (ids, values) in self._own.items():
             own, start = lines[start : start + len(ids)], start + len(ids)
