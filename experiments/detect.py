@@ -100,7 +100,7 @@ def train(args: argparse.Namespace) -> SSD:
     say(f"{len(data)} images, and {len(held_out)} held out, of {', '.join(data.classes)}")
     loader = make_loader(data, args, training=True)
 
-    np.random.seed(args.seed + job.rank)  # each rank draws its own flips
+    np.random.seed(args.seed)  # the loader gives each rank its own flips
     mx.random.seed(args.seed)
     net = build_ssd(data.classes, args.size, args.width)
     net.initialize(mx.init.Xavier(), ctx=job.ctx)

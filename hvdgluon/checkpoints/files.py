@@ -1,4 +1,4 @@
-"""The three files of a checkpoint. docs/checkpoints.md describes the format."""
+"""The three files of a checkpoint. docs/api.md describes the format."""
 
 import hashlib
 import io

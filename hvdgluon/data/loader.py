@@ -1,6 +1,8 @@
 """`DataLoader`: Gluon's loader, with every global batch split over the ranks."""
 
 import bisect
+import dis
+import inspect
 import math
 import time
 import warnings
@@ -246,6 +248,7 @@ class DataLoader(GluonLoader):
     def _run_loop(self) -> Iterator[Any]:
         asked_at, loops, loop, length = time.perf_counter(), self._loops, _Progress(), len(self)
         self._note_start()
+        asked_from = _calling()
         batches, self._preloaded = self._preloaded or self._start_loading(), None
         loaded, self._resumes_loop = self._loading.note_loop(len(self._dataset)), False
         try:
@@ -267,8 +270,9 @@ class DataLoader(GluonLoader):
             loop.is_open = False
             if len(loop.times) == 1 and loop in loops and any(other.is_open for other in loops):
                 loops.remove(loop)
-            # Taking the only batch of a whole epoch is a peek too.
-            is_peek = loop not in loops or (length == 1 and self._start == 0)
+            is_peek = loop not in loops or (
+                length == 1 and asked_from is not None and asked_from == _calling()
+            )
             self._left_at_end = loops is self._loops and len(loop.times) == length and not is_peek
 
     def _note_start(self) -> None:
@@ -321,6 +325,16 @@ class DataLoader(GluonLoader):
             (Task(indices[run].tolist(), seed_at(end)), (indices[run], end)) for run, end in batches
         )
         return Prefetcher(self._workers, tasks, self._prefetch)
+
+
+def _calling() -> tuple[int, int] | None:
+    """The call that the script is in. `next(iter(loader))` begins and drops a loop in one call."""
+    frame = inspect.currentframe()
+    while frame and frame.f_globals is globals():
+        frame = frame.f_back
+    if frame is None or dis.opname[frame.f_code.co_code[frame.f_lasti]] == "FOR_ITER":
+        return None
+    return id(frame), frame.f_lasti
 
 
 def _global_batch(batch_size: int | None, global_batch_size: int | None, size: int) -> int:

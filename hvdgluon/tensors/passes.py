@@ -16,6 +16,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.hooks import Listener
 from hvdgluon.tensors import parameters as internals
+from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.edits import EditLog
 
 _MOST_COPIES = 256  # of one statistic, in a script that stops stepping
@@ -69,6 +70,7 @@ class ParameterWatch:
         self._parameters, self._edits = parameters, edits
         self._statistics, self._accumulates = statistics, accumulates
         self._copies: dict[int, list[tuple[float, list[NDArray]]]] = defaultdict(list)
+        self._by_name = {parameter.name: parameter for parameter in parameters}
         self._forward_at: dict[int, float] = {}
         self._added_at = 0.0
         self._hidden: dict[int, list[bool]] = {}
@@ -138,13 +140,27 @@ class ParameterWatch:
             return
         if index in self._statistics:
             if len(copies := self._copies[index]) < _MOST_COPIES:
-                copies.append((time.monotonic(), _copy(parameter._data)))
+                copies.append((time.monotonic(), self._copy_statistic(parameter)))
         elif parameter.grad_req != "add":
             return
         elif not self._accumulates:
             self._hide(index)
         elif index not in self.gradients:
             self.gradients[index] = _copy(parameter._grad) if self.is_fresh(index) else []
+
+    def _copy_statistic(self, statistic: Parameter) -> list[NDArray]:
+        """With static shapes, the engine does not know that backward writes it.
+
+        So the copy also waits for a gradient of the same layer.
+        """
+        layer = statistic.name.rsplit("_", 2)[0]
+        siblings = (self._by_name.get(f"{layer}_{name}") for name in ("gamma", "beta"))
+        gradients = next((p._grad for p in siblings if p and p._grad), None)
+        if gradients is None or gradients[0].shape != statistic.shape:
+            return _copy(statistic._data)
+        with mx.autograd.pause():
+            pairs = zip(statistic._data, gradients, strict=True)
+            return [mx.nd.reshape_like(classic(own), classic(after)) for own, after in pairs]
 
     def _hide(self, index: int) -> None:
         """MXNet's only sign of a backward pass is the fresh flag, so each pass begins without."""
@@ -169,4 +185,4 @@ class ParameterWatch:
 
 def _copy(arrays: Sequence[NDArray]) -> list[NDArray]:
     with mx.autograd.pause():
-        return [array.as_nd_ndarray().copy() for array in arrays]
+        return [classic(array).copy() for array in arrays]

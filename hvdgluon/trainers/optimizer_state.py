@@ -1,6 +1,7 @@
 """An optimizer's state in its stored form, which knows parameters by name and not by index."""
 
 import warnings
+import weakref
 import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,6 +18,7 @@ from hvdgluon.trainers.synchronous.accumulator import users_grad_req
 from kvstore.matching import match_by_name, shapes_fit
 
 _DECIDE_THE_ARRAYS = ("momentum", "centered", "multi_precision")
+_AT_FIRST_TRAINER: weakref.WeakKeyDictionary[Parameter, dict] = weakref.WeakKeyDictionary()
 
 
 class Named(NamedTuple):
@@ -72,10 +74,19 @@ class OptimizerState:
         self.loaded_checksum = 0
         self._trainer = trainer
         self._as_built = {name: vars(trainer.optimizer).get(name) for name in _DECIDE_THE_ARRAYS}
-        self._initial = [self._settings()]
+        self._initial = [built := self._settings()]
+        # A resumed run may skip the phase in which an earlier trainer's loop changed them.
+        first = [
+            _AT_FIRST_TRAINER.setdefault(parameters[index], own)
+            for index, own in zip(order, built["parameters"], strict=True)
+        ]
+        if first != built["parameters"]:
+            self._initial.insert(0, built | {"parameters": first})
+        self._is_used = False
 
     def note_first_use(self) -> None:
-        if len(self._initial) == 1:
+        if not self._is_used:
+            self._is_used = True
             self._initial.append(self._settings())
 
     def state_dict(self, state: Snapshot) -> dict[str, Any]:

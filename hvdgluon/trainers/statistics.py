@@ -1,5 +1,6 @@
 """Batch-norm statistics, which each rank gathers from its own share of the batches."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from hvdgluon.comm.group import Group
 from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.holds import watch
 from hvdgluon.tensors.parameters import is_initialized, set_weight, weight_arrays
+from hvdgluon.trainers.batch_norm.hooks import SharedStatistic
 
 _MEANS = ("running_mean", "moving_mean")
 _VARIANCES = ("running_var", "moving_var")
@@ -25,15 +27,12 @@ def is_statistic(parameter: Parameter) -> bool:
 def mean_over_ranks(
     group: Group, arrays: Mapping[int, Sequence[NDArray]], call: str
 ) -> dict[int, np.ndarray]:
-    """A rank that has seen no batch may lack some. In float64, equal values stay as they are."""
-    own = {index: _mean(copies) for index, copies in arrays.items()}
-    everyone = group.allgather(own, call)
-    return {
-        index: np.mean([o[index] for o in everyone if index in o], 0, np.float64).astype(
-            values.dtype
-        )
-        for index, values in own.items()
-    }
+    """Each over the ranks that have it. In float64, equal values stay as they are."""
+    held = defaultdict(list)
+    for own in group.allgather({index: _mean(copies) for index, copies in arrays.items()}, call):
+        for index, values in own.items():
+            held[index].append(values)
+    return {i: np.mean(each, 0, np.float64).astype(each[0].dtype) for i, each in held.items()}
 
 
 def average_statistics(group: Group, parameters: Sequence[Parameter], call: str) -> None:
@@ -66,7 +65,8 @@ class RunningAverage:
     def lay_out(self, call: str) -> None:
         """Take in those that some rank has initialised since."""
         parameters = self._parameters
-        new = [i for i in self._indices if i not in self._places and is_initialized(parameters[i])]
+        missing = [i for i in self._indices if i not in self._places and not self._is_shared(i)]
+        new = [index for index in missing if is_initialized(parameters[index])]
         everyone = self._group.allgather({index: _values(parameters[index]) for index in new}, call)
         found = {index: values for own in reversed(everyone) for index, values in own.items()}
         for index, values in sorted(found.items()):
@@ -125,11 +125,15 @@ class RunningAverage:
         self._are_one_ranks = False
         moves, weights = np.split(self._channel.values, [len(self._common)])
         self._common += moves / np.repeat(np.where(weights > 0, weights, 1), self._sizes)
-        for place, copies in zip(self._places.values(), arrays, strict=False):
+        for (index, place), copies in zip(self._places.items(), arrays, strict=False):
             values = self._common[place].astype(copies[0].dtype)
             self._common[place] = values
-            for array in copies:
+            for array in () if self._is_shared(index) else copies:
                 array[:] = values.reshape(array.shape)
+
+    def _is_shared(self, index: int) -> bool:
+        """Batch norm across ranks keeps its own equal."""
+        return self._group.size > 1 and SharedStatistic.of(self._parameters[index]) is not None
 
     def _wait(self) -> None:
         if self._channel is not None:

@@ -63,7 +63,7 @@ class Script:
             net.collect_params().setattr("grad_req", "add")
         name, settings = self.optimizer
         schedule = mx.lr_scheduler.CosineScheduler(12, base_lr=0.1)
-        optimizer = name, settings | {"lr_scheduler": schedule}
+        optimizer = name, settings | {"learning_rate": 0.1, "lr_scheduler": schedule}
         self.trainer = self.world.trainer(
             net, optimizer, accumulate=1 if self.by_hand else self.window
         )
@@ -149,18 +149,22 @@ class Script:
         return body(nd.ones((1, 2 * WIDTH))).asnumpy()
 
 
+def compare(seed, world):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        expected = Script(seed, World(world.size, world.folder)).run()
+        script = Script(seed, world)
+        try:
+            for ours, theirs in zip(script.run(), expected, strict=True):
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
+            assert script.lines > max(script.kills)
+        except Exception as error:
+            plain = {k: v for k, v in vars(script).items() if isinstance(v, int | set | tuple)}
+            raise AssertionError(f"loop {seed}: {plain}, {script.graph}") from error
+
+
 @CHECKS.add
 def random_loops(world):
     first = FIRST + COUNT * world.size
     for seed in range(first, first + COUNT):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            expected = Script(seed, World(world.size, world.folder)).run()
-            script = Script(seed, world)
-            try:
-                for ours, theirs in zip(script.run(), expected, strict=True):
-                    np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
-                assert script.lines > max(script.kills)
-            except Exception as error:
-                plain = {k: v for k, v in vars(script).items() if isinstance(v, int | set | tuple)}
-                raise AssertionError(f"loop {seed}: {plain}, {script.graph}") from error
+        compare(seed, world)

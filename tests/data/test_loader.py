@@ -340,6 +340,15 @@ def test_in_a_job_with_forked_workers(backend):
     assert lengths == (1, 0)
 
 
+def test_a_peek_at_the_only_batch_does_not_end_the_epoch():
+    loader = loader_of(0, 1, 4, 4)
+    next(iter(loader))
+    assert loader.epoch == 0
+    for _ in islice(loader, 1):
+        pass
+    assert loader.epoch == 1
+
+
 def test_the_second_loader_of_a_zip_is_shuffled_anew():
     first, second = (hg.DataLoader(np.arange(20), 5, shuffle=True) for _ in range(2))
     epochs = [[b.asnumpy().tolist() for _, b in zip(first, second, strict=False)] for _ in range(2)]
@@ -384,10 +393,6 @@ def test_a_sampler_with_state_works_at_any_size_and_resumes(kind):
             assert global_batches(loaders) == epochs[epoch + 1]
 
 
-def train_on(batches, seen):
-    seen.extend(batches)
-
-
 def until_an_error(loader, count):
     with contextlib.suppress(KeyError):
         for number, batch in enumerate(loader):
@@ -409,11 +414,13 @@ WAYS_TO_LEAVE = [
 def test_a_resume_loses_and_repeats_nothing_however_the_loop_was_left(length, count, leave):
     whole, left, resumed = (loader_of(0, 1, length, 4, shuffle=True) for _ in range(3))
     expected, seen = list(whole) + list(whole), []
-    train_on(leave(left, count), seen)
-    resumed.load_state_dict(left.state_dict())
+    for batch in leave(left, count):
+        seen.append(batch)
+        used_until = time.monotonic()
+    resumed.load_state_dict(left.state_dict(left.first_yield_after(used_until)))
     while resumed.epoch < 2:
         assert len(resumed)
-        train_on(resumed, seen)
+        seen += resumed
     assert seen == expected
 
 

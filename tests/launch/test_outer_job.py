@@ -165,7 +165,7 @@ class Ranks(ThreadPoolExecutor):
 
 @pytest.fixture
 def ranks(monkeypatch):
-    monkeypatch.setattr(meeting._Guests, "_LINGER_SECONDS", 0.2)
+    monkeypatch.setattr(meeting._Participants, "_LINGER_SECONDS", 0.2)
     with Ranks() as threads:
         yield threads
 

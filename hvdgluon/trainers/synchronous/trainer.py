@@ -1,6 +1,5 @@
 """`Trainer`: a gluon.Trainer for any engine."""
 
-import math
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from hvdgluon.comm.job import current_group
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.state import Snapshot, snapshot_of
 from hvdgluon.tensors.edits import EditLog
-from hvdgluon.tensors.parameters import is_initialized, weight_arrays
+from hvdgluon.tensors.parameters import is_initialized
 from hvdgluon.tensors.passes import ParameterWatch
 from hvdgluon.tensors.randomness import seed_mxnet_for
 from hvdgluon.trainers.base import BaseTrainer, stored_trainer
@@ -250,12 +249,10 @@ class Trainer(BaseTrainer):
         return snapshot_of(self._context.optimizer, len(self.parameters), loaded)
 
     def _statistics_at(self, until: float | None, call: str) -> dict[Parameter, Any]:
-        if until is None or until == math.inf:
+        if until is None:
             return {}
-        parameters, indices = self.parameters, self._layouts.statistic_indices
-        own = {i: weight_arrays(parameters[i]) for i in indices if is_initialized(parameters[i])}
-        means = mean_over_ranks(self._group, own | self._watch.statistics_at(until), call)
-        return {parameters[index]: values for index, values in means.items()}
+        means = mean_over_ranks(self._group, self._watch.statistics_at(until), call)
+        return {self.parameters[index]: values for index, values in means.items()}
 
     def _resume_grad_req(self, parameter: Parameter, grad_req: str | None) -> None:
         if grad_req or parameter.grad_req == "null":
