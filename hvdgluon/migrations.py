@@ -1,15 +1,22 @@
-"""Reading what earlier releases have stored. Each function returns today's form.
+"""Reading what earlier releases and the stock trainers have stored, into the form of today.
 
 Format 1 is that of two releases, of which the second only added fields.
 """
 
-from typing import Any
+import pickle
+from collections.abc import Mapping
+from typing import IO, Any
 
 import numpy as np
 from mxnet import lr_scheduler
 
+from hvdgluon.errors import UsageError
 from hvdgluon.optim import attributes
+from hvdgluon.optim.settings import NOT_STATE
+from hvdgluon.optim.state import snapshot_from_values
+from hvdgluon.optim.stored import Named, to_stored
 from hvdgluon.tensors.layout import Layout
+from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.tensors.randomness import derive_seed
 from hvdgluon.tensors.rows import read_rows
 
@@ -75,3 +82,29 @@ def _gradient(array: Any) -> dict[str, Any] | None:
         return None
     ids, values = read_rows(array.as_nd_ndarray())
     return {"rows": None if array.stype == "default" else ids, "values": values}
+
+
+def stock_states(file: IO[bytes], names: Mapping[int, str]) -> dict[str, Any]:
+    """Gluon's file knows parameters only by their position among the sorted names."""
+    states, optimizer = pickle.load(file)
+    if any(index not in names for index in states):
+        raise UsageError(
+            "The states file has more parameters than this trainer. Build the same net, and pass "
+            "the trainer the same parameters."
+        )
+    named = [
+        Named(index, name, _shape(states.get(index), optimizer)) for index, name in names.items()
+    ]
+    captured = attributes.capture(optimizer, NOT_STATE)
+    return to_stored(
+        snapshot_from_values({}, states, update_counts(optimizer), captured, []), named
+    )
+
+
+def _shape(state: Any, optimizer: Any) -> list[int] | None:
+    """The weight's shape, as far as the state tells: these optimizers' arrays have that shape."""
+    if type(optimizer).__module__ != "mxnet.optimizer.optimizer":
+        return None
+    if isinstance(state, tuple | list):
+        return next(filter(None, (_shape(part, optimizer) for part in state)), None)
+    return None if state is None else list(state.shape)

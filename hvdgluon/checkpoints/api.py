@@ -2,7 +2,6 @@
 
 import os
 import re
-from numbers import Integral
 from typing import TYPE_CHECKING, Any, Protocol
 
 from mxnet.gluon import Block
@@ -14,6 +13,7 @@ from hvdgluon.checkpoints.generators import Generators
 from hvdgluon.checkpoints.position import Position
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.job import current_group, current_job
+from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import UsageError
 from hvdgluon.storage import archive
 from hvdgluon.trainers.base import require_own_trainer
@@ -58,8 +58,7 @@ def save_checkpoint(
     """
     call = "save_checkpoint"
     group = _checked_group(target, net, trainer, is_saving=True)
-    if not isinstance(keep, Integral) or keep < 1:
-        raise UsageError(f"keep must be a whole number from 1, not {keep!r}.")
+    whole_number("keep", keep, 1)
     position = None if loader is None else Position(loader, trainer, group)
     if trainer is not None:
         weights.check_holds(net, trainer.parameters)

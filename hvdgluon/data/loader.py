@@ -106,10 +106,9 @@ class DataLoader(GluonLoader):
             rows = share(0, global_batch_size, self._rank, self._size)
             batch_size = rows.stop - rows.start
         self._order = GlobalOrder(
-            dataset, global_batch_size, last_batch or "keep", shuffle, sampler, self._seed
+            len(dataset), global_batch_size, last_batch or "keep", shuffle, sampler, self._seed
         )
         if self._size > 1:
-            self._order.require_same_on_all_ranks()
             data = dataset_checksum(dataset)
             self._common = data, self._order.identity(), global_batch_size, last_batch or "keep"
         self._is_shuffled = shuffle

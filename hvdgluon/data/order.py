@@ -5,13 +5,14 @@ from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
+from mxnet.gluon.data import RandomSampler, SequentialSampler
 
 from hvdgluon.data.batching import regular_ends, shuffled
-from hvdgluon.data.sampler_state import SamplerState
 from hvdgluon.errors import UsageError
 from hvdgluon.tensors.randomness import derive_seed, seeded_numpy_and_python
 
 _COMPARED = 256
+_KEPT_INDICES = 1 << 20
 
 
 class _Draw(NamedTuple):
@@ -24,26 +25,24 @@ class GlobalOrder:
 
     def __init__(
         self,
-        dataset: Any,
+        length: int,
         global_batch: int | None,
         last_batch: str,
         shuffle: bool,
         sampler: Any,
         seed: int,
     ) -> None:
-        self._dataset, self._length = dataset, len(dataset)
+        self._length = length
         self._global_batch = global_batch
         self._last_batch = last_batch
         self._shuffle = shuffle
         self._sampler = sampler
         self._seed = seed
-        self._recent_draws: dict[int, _Draw] = {}
+        self._draws: dict[int, _Draw] = {}
+        """The latest ones, because a sampler with state cannot go back."""
         self._sampler_lengths: dict[int, int] = {}
         if sampler is not None:
             _require_length(sampler)
-        self._unread: SamplerState | None = None
-        self._state_names: set[str] = set()
-        """The sampler's attributes that reading it has changed."""
         self._next_epoch = 0
 
     def identity(self) -> dict[str, Any]:
@@ -88,29 +87,6 @@ class GlobalOrder:
         count = max(0, (self._total(epoch) - start) // self._global_batch - 1)
         return count, start + count * self._global_batch
 
-    def require_same_on_all_ranks(self) -> None:
-        """Refuse a sampler that would make ranks skip or repeat samples without a sign."""
-        sampler = self._sampler
-        if sampler is None:
-            return
-        kind = type(sampler)
-        from_gluoncv = kind.__module__.startswith("gluoncv.") and "Split" in kind.__name__
-        if from_gluoncv or getattr(sampler, "num_parts", 1) > 1:
-            raise UsageError(
-                f"{kind.__name__} already gives one rank's share, which DataLoader would split "
-                "again. Use shuffle=True in its place, or pass shard=False."
-            )
-        first = self._draw(0)
-        self._rewind()
-        second = self._draw_from_sampler(0)
-        if first.batch_ends != second.batch_ends or list(first.indices) != list(second.indices):
-            raise UsageError(
-                f"{kind.__name__} gave two different orders for the same seed and epoch, so the "
-                "ranks would not agree on the batches. Draw from numpy.random or random, which "
-                "DataLoader seeds, or give it a set_epoch(epoch) method that fixes its order. If "
-                "it yields only this rank's samples, pass shard=False."
-            )
-
     def checksum(self, epoch: int) -> int | None:
         """Of a sampler's order, which may depend on more than the seed and the epoch."""
         if self._sampler is None:
@@ -140,35 +116,27 @@ class GlobalOrder:
             if self._shuffle:
                 return _Draw(shuffled(self._length, self._seed, epoch), [])
             return _Draw(np.arange(self._length), [])
-        if self._state_names and epoch not in self._recent_draws and epoch < self._next_epoch:
-            self._rewind()
-        # Recent draws are kept, so that len() does not advance a sampler with state.
-        while epoch not in self._recent_draws:
-            # Such a sampler reaches an epoch only through all the earlier ones.
-            is_stateless = self._unread is not None and not self._state_names
-            drawn = epoch if is_stateless else min(epoch, self._next_epoch)
-            near = {e: draw for e, draw in self._recent_draws.items() if abs(e - drawn) == 1}
-            self._recent_draws = {**near, drawn: self._draw_from_sampler(drawn)}
-            self._sampler_lengths[drawn] = len(self._recent_draws[drawn].indices)
-        return self._recent_draws[epoch]
-
-    def _rewind(self) -> None:
-        assert self._unread is not None
-        self._unread.restore(self._state_names)
-        self._next_epoch = 0
+        if epoch not in self._draws:
+            # A sampler may keep state anywhere, so it reaches an epoch through all earlier ones.
+            is_gluons = type(self._sampler) in (RandomSampler, SequentialSampler)
+            for drawn in (*range(epoch if is_gluons else self._next_epoch, epoch), epoch):
+                self._draws[drawn] = self._draw_from_sampler(drawn)
+                self._sampler_lengths[drawn] = len(self._draws[drawn].indices)
+                while len(self._draws) > max(
+                    2, _KEPT_INDICES // (self._sampler_lengths[drawn] + 1)
+                ):
+                    del self._draws[next(iter(self._draws))]
+            self._next_epoch = max(self._next_epoch, epoch + 1)
+        return self._draws[epoch]
 
     def _draw_from_sampler(self, epoch: int) -> _Draw:
         sampler = self._sampler
         with seeded_numpy_and_python(derive_seed(self._seed, epoch)):
             if hasattr(sampler, "set_epoch"):
                 sampler.set_epoch(epoch)
-            before = SamplerState(sampler, self._dataset)
             batches = [sampler] if self._global_batch else [list(batch) for batch in sampler]
             # Objects, because a data set may be indexed by any key.
             indices = np.fromiter(chain.from_iterable(batches), dtype=object)
-        self._unread = self._unread or before
-        self._state_names |= before.changed()
-        self._next_epoch = epoch + 1
         lengths = () if self._global_batch else filter(None, map(len, batches))
         return _Draw(indices, list(accumulate(lengths)))
 

@@ -8,13 +8,13 @@ from hvdgluon.checkpoints import files
 from hvdgluon.checkpoints.api import Target, open_target
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.state import Snapshot, num_update_of
+from hvdgluon.optim.stored import Named, by_index, to_stored
 from hvdgluon.storage import archive
 from hvdgluon.trainers.asynchronous import description
 from hvdgluon.trainers.asynchronous.description import Description
 from hvdgluon.trainers.asynchronous.primary import POLL_SECONDS, Primary, Say
 from hvdgluon.trainers.asynchronous.stored import register
 from hvdgluon.trainers.base import stored_trainer
-from hvdgluon.trainers.optimizer_state import Named, by_index, to_stored
 from kvstore.redis.connection import StoreError
 from kvstore.redis.queue import Queue
 

@@ -1,10 +1,10 @@
-"""An optimizer's state in its stored form, which knows parameters by name and not by index."""
+"""Saving a trainer's optimizer, and loading a saved one into it."""
 
 import warnings
 import weakref
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import mxnet as mx
 from mxnet.gluon import Parameter, Trainer
@@ -12,6 +12,7 @@ from mxnet.gluon import Parameter, Trainer
 from hvdgluon.errors import UsageError
 from hvdgluon.optim import attributes, settings
 from hvdgluon.optim.state import Snapshot, States, copy_state
+from hvdgluon.optim.stored import Named, by_index, to_stored
 from hvdgluon.storage import codec
 from hvdgluon.tensors import optimizers
 from hvdgluon.trainers.synchronous.accumulator import users_grad_req
@@ -21,37 +22,9 @@ _DECIDE_THE_ARRAYS = ("momentum", "centered", "multi_precision")
 _AT_FIRST_TRAINER: weakref.WeakKeyDictionary[Parameter, dict] = weakref.WeakKeyDictionary()
 
 
-class Named(NamedTuple):
-    param_index: int
-    name: str
-    shape: list[int] | None
-
-
-def to_stored(state: Snapshot, parameters: Sequence[Named], scaler: Any = None) -> dict[str, Any]:
-    counts, states = state["counts"], state["states"]
-    return {
-        "optimizer": state["optimizer"],
-        "loss_scaler": attributes.capture(scaler) if scaler else None,
-        "has_arrays": True,
-        "built_with_momentum": False,
-        "initial": [],
-        "parameters": [
-            {"name": name, "shape": shape}
-            | ({"updates": counts[index]} if index in counts else {})
-            | ({"state": states[index]} if index in states else {})
-            for index, name, shape in parameters
-        ],
-    }
-
-
 def parameter_settings(parameter: Parameter) -> dict[str, Any]:
     multipliers = {"lr_mult": parameter.lr_mult, "wd_mult": parameter.wd_mult}
     return multipliers | {"grad_req": users_grad_req(parameter)}
-
-
-def by_index(entries: dict[int, dict[str, Any]], key: str) -> dict[int, Any]:
-    """One field of each stored parameter that has it."""
-    return {index: entry[key] for index, entry in entries.items() if key in entry}
 
 
 class OptimizerState:

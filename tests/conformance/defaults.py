@@ -398,6 +398,7 @@ def data_sets_that_differ_are_refused(world):
         (numbers(8 + world.rank), {}),
         (numbers(8), {"shuffle": True, "seed": world.rank}),
         (numbers(8), {"sampler": order}),
+        (numbers(8), {"sampler": hg.SplitSampler(8)}),
     ]:
         list(hg.DataLoader(dataset, 2, **options))
         with pytest.raises(JobError, match="loaders differ"):

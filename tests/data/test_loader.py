@@ -171,11 +171,6 @@ def test_random_samplers_agree_across_ranks_and_leave_the_generators_alone(optio
     assert np.random.rand() == np.random.RandomState(5).rand()
 
 
-class OwnGenerator(gdata.SequentialSampler):
-    def __iter__(self):
-        return iter(np.random.default_rng().permutation(len(self)))
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -189,8 +184,6 @@ class OwnGenerator(gdata.SequentialSampler):
         ({"batch_size": 2, "shuffle": True, "sampler": [1]}, "Leave out shuffle"),
         ({"batch_size": 2, "batch_sampler": [[1]]}, "Leave out batch_size"),
         ({"batch_size": 2, "sampler": iter([1])}, "__len__"),
-        ({"batch_size": 2, "sampler": OwnGenerator(30)}, "two different orders"),
-        ({"batch_size": 2, "sampler": hg.SplitSampler(30, 2, 0)}, "shard=False"),
     ],
 )
 def test_bad_arguments(options, message):
@@ -260,9 +253,9 @@ def test_a_shuffle_that_would_repeat_is_reported():
         assert list(islice(loader, 3)) == first
 
 
-def test_a_sampler_whose_state_cannot_be_seen_is_not_resumed():
-    def build():
-        generator = np.random.RandomState(0)
+def test_a_sampler_with_state_in_a_closure_resumes_or_is_refused():
+    def build(seed=0):
+        generator = np.random.RandomState(seed)
 
         class Hidden(gdata.SequentialSampler):
             def __iter__(self):
@@ -273,7 +266,10 @@ def test_a_sampler_whose_state_cannot_be_seen_is_not_resumed():
     saver = build()
     list(saver), list(saver), list(islice(saver, 2))
     with pytest.raises(UsageError, match=r"another order for epoch 2.*set_epoch"):
-        build().load_state_dict(saver.state_dict())
+        build(seed=1).load_state_dict(saver.state_dict())
+    resumed, whole = build(), build()
+    resumed.load_state_dict(saver.state_dict())
+    assert list(resumed) == [list(whole) for _ in range(3)][2][2:]
 
 
 def test_a_state_of_format_1_loads():

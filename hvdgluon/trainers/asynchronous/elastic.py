@@ -1,7 +1,7 @@
 """`ElasticTrainer`: elastic averaging SGD (Zhang, Choromanska and LeCun, 2015)."""
 
 import warnings
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from mxnet.optimizer import Optimizer
 
 from hvdgluon.comm.group import Group
 from hvdgluon.comm.job import current_group
+from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.state import Snapshot
 from hvdgluon.tensors.layout import Layout
@@ -36,11 +37,9 @@ class ElasticTrainer(IndependentTrainer[Centre]):
         period: int,
         alpha: float,
     ) -> None:
-        if not isinstance(period, Integral) or period < 1:
-            raise UsageError(f"period must be a whole number from 1, not {period!r}.")
         if not isinstance(alpha, Real) or not 0 < alpha <= 1:
             raise UsageError(f"alpha must be above 0 and at most 1, not {alpha!r}. Try 0.9 / size.")
-        self._period: int = int(period)
+        self._period: int = whole_number("period", period, 1)
         self._alpha: float = float(alpha)
         group = current_group()
         # An exchange multiplies the ranks' mean distance from the centre by 1 - alpha * (size + 1).

@@ -2,12 +2,12 @@
 
 import copy
 import weakref
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.comm.job import current_group, solo_group
+from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import UsageError
 from hvdgluon.optim import settings
 from hvdgluon.optim.model import FlatModel, detached
@@ -53,7 +53,10 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         pull_every: int = 1,
         store: "str | RedisStore | None" = None,
     ) -> None:
-        _check_arguments(max_staleness, pull_every)
+        self._pull_every = whole_number("pull_every", pull_every, 1)
+        self._max_staleness = (
+            None if max_staleness is None else whole_number("max_staleness", max_staleness, 0)
+        )
         group = current_group() if store is None else solo_group()
         if group.backend.name != "local" and not group.backend.asynchronous:
             raise UsageError(
@@ -63,8 +66,6 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
         if store is not None:  # the model comes from Redis, and the net may be initialised later
             self._equalize = lambda *_: []
         super().__init__(params, optimizer, optimizer_params, group, {})
-        self._max_staleness = None if max_staleness is None else int(max_staleness)
-        self._pull_every = pull_every
         self._since_pull = 0
         self._started_from_shared = True
         self._pushed_settings = self._settings()
@@ -152,12 +153,3 @@ class AsyncTrainer(IndependentTrainer[GradientStore]):
             if not is_statistic(parameters[index]):
                 set_weight(parameters[index], values)
         return store
-
-
-def _check_arguments(max_staleness: Any, pull_every: Any) -> None:
-    if not isinstance(pull_every, Integral) or pull_every < 1:
-        raise UsageError(f"pull_every must be a whole number from 1, not {pull_every!r}.")
-    if max_staleness is not None and (not isinstance(max_staleness, Integral) or max_staleness < 0):
-        raise UsageError(
-            f"max_staleness must be a whole number from 0, or None, not {max_staleness!r}."
-        )

@@ -38,27 +38,12 @@ class HorovodTrainer(Trainer):
         prefix: str | None = None,
         num_groups: int = 0,
         process_set: Any = None,
-        *,
-        accumulate: int = 1,
-        clip_norm: float | None = None,
-        shared_memory: bool | None = None,
-        update_on_kvstore: bool | None = None,
-        check_drift: int | None = None,
+        **options: Any,
     ) -> None:
         check_whole_job(process_set)
         if isinstance(compression, type):
             compression = _HOROVOD_COMPRESSORS.get(compression.__name__, compression.__name__)
-        super().__init__(
-            params,
-            optimizer,
-            optimizer_params,
-            accumulate=accumulate,
-            clip_norm=clip_norm,
-            compression=compression,
-            shared_memory=shared_memory,
-            update_on_kvstore=update_on_kvstore,
-            check_drift=check_drift,
-        )
+        super().__init__(params, optimizer, optimizer_params, compression=compression, **options)
 
 
 class KVStoreTrainer(Trainer):

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 from mxnet.gluon import Parameter
 
 from hvdgluon.comm.job import SYNCHRONOUS_MODES
+from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import UsageError
 
 _SYNCHRONOUS_STORES = (
@@ -27,18 +28,14 @@ class Options:
     check_drift: int | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.accumulate, Integral) or self.accumulate < 1:
-            raise UsageError(f"accumulate must be a whole number from 1, not {self.accumulate!r}.")
+        whole_number("accumulate", self.accumulate, 1)
+        whole_number("check_drift", self.check_drift or 0, 0)
         if self.clip_norm is not None and not (
             isinstance(self.clip_norm, Real) and self.clip_norm > 0
         ):
             raise UsageError(
                 f"clip_norm must be a positive number or None, not {self.clip_norm!r}."
             )
-        if self.check_drift and (
-            not isinstance(self.check_drift, Integral) or self.check_drift < 0
-        ):
-            raise UsageError(f"check_drift must be a number of updates, not {self.check_drift!r}.")
         if self.update_on_kvstore and self.shared_memory:
             raise UsageError(
                 "shared_memory=True updates on the workers, so it cannot go with "

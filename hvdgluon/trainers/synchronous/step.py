@@ -46,9 +46,8 @@ class Step:
         self._layouts, self._accumulator = layouts, accumulator
         self._optimizer_state, self._counting, self._edits = optimizer_state, counting, edits
         self._fingerprint = Fingerprint(context, layouts, optimizer_state)
-        self._uneven = UnevenStep(
-            context, layouts, accumulator, optimizer_state, self._fingerprint, edits
-        )
+        parts = layouts, accumulator, optimizer_state, self._fingerprint, edits
+        self._uneven = UnevenStep(context, *parts)
         self._pace = Pace(context)
         self._may_send = True
         """Whether to send gradients along with the headers. Not while the ranks keep differing."""

@@ -8,6 +8,7 @@ import functools
 import operator
 import zlib
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from hvdgluon.comm.headers import Flag, Header, by_rank
@@ -56,33 +57,28 @@ def combine(reports: Sequence[Report], active: Sequence[int]) -> Gradients:
     return Gradients(fresh, fresh | unused_sums, equal, everywhere - equal)
 
 
+@dataclass
 class UnevenStep:
-    def __init__(
-        self,
-        context: TrainerContext,
-        layouts: LayoutManager,
-        accumulator: Accumulator,
-        optimizer_state: OptimizerState,
-        fingerprint: Fingerprint,
-        edits: EditLog,
-    ) -> None:
-        self._context, self._group = context, context.group
-        self._layouts, self._accumulator = layouts, accumulator
-        self._optimizer_state, self._fingerprint, self._edits = optimizer_state, fingerprint, edits
+    context: TrainerContext
+    layouts: LayoutManager
+    accumulator: Accumulator
+    optimizer_state: OptimizerState
+    fingerprint: Fingerprint
+    edits: EditLog
 
     def agree(self, headers: Sequence[Header], decision: Decision) -> tuple[Decision, Gradients]:
         """Fill the buffer anew. Returns what the headers of a usual step would have told."""
-        group, call = self._group, decision.call
+        group, call = self.context.group, decision.call
         self._align(headers, decision)
         is_idle = bool(headers[group.rank].flags & (Flag.JOINED | Flag.EMPTY))
-        is_idle &= not self._accumulator.batches
-        held = sums.sums_among(self._context.parameters)
+        is_idle &= not self.accumulator.batches
+        held = sums.sums_among(self.context.parameters)
         own = self._report(held, call, is_idle)
         reports = [Report(*other) for other in group.allgather(own, call)]
         _refuse_own_clipping(reports)
         gradients = combine(reports, decision.active)
 
-        strategy = self._layouts.strategy
+        strategy = self.layouts.strategy
         strategy.buffer.stage(held)
         strategy.buffer.wait()
         everything = strategy.buffer.layout.spec_by_index
@@ -99,36 +95,36 @@ class UnevenStep:
         """Make sure that all ranks have the same settings, weights and layout."""
         active, call = decision.active, decision.call
         if len({headers[rank].fingerprint for rank in active}) > 1:
-            raise self._fingerprint.explain(active, call)
-        if len(active) < self._group.size:
-            behind = self._group.rank not in active
-            catch_up(self._context, self._optimizer_state, active[0], behind=behind, final=False)
-            self._layouts.refresh()
+            raise self.fingerprint.explain(active, call)
+        if len(active) < self.context.group.size:
+            behind = self.context.group.rank not in active
+            catch_up(self.context, self.optimizer_state, active[0], behind=behind, final=False)
+            self.layouts.refresh()
         if decision.flags & Flag.NEW_LAYOUT:
-            self._layouts.agree(active[0], call)
+            self.layouts.agree(active[0], call)
         elif decision.flags & Flag.COMPARE_WEIGHTS:
-            self._layouts.compare_weights(call)
+            self.layouts.compare_weights(call)
 
     def _report(self, held: dict[int, sums.Sum], call: str, is_idle: bool) -> Report:
-        parameters, edits = self._context.parameters, self._edits
+        parameters, edits = self.context.parameters, self.edits
         checksums = {
             index: zlib.crc32(parameters[index].list_grad()[0].asnumpy().data)
             for index in (held if call == "allreduce_grads" else ())
         }
         return Report(
-            [] if is_idle else self._layouts.fresh(),
+            [] if is_idle else self.layouts.fresh(),
             [] if is_idle else sums.unused(held),
             checksums,
-            self._accumulator.sample_count,
+            self.accumulator.sample_count,
             edits.distinct_factors() if edits.has_read_gradients and not is_idle else None,
         )
 
     def _left_out(self, own: Report, held: dict[int, sums.Sum], gradients: Gradients) -> list[int]:
         """The parameters for which this rank's gradient array is no part of the global gradient."""
         left_out = []
-        for index in set(self._layouts.trainable).difference(own.fresh):
+        for index in set(self.layouts.trainable).difference(own.fresh):
             # With 'write', a backward pass on any rank replaces the old gradient on all.
-            adds = self._context.parameters[index].grad_req == "add"
+            adds = self.context.parameters[index].grad_req == "add"
             is_replaced = index in gradients.fresh and not adds
             is_copy = index in held and not held[index].is_owner
             if is_replaced or (is_copy and index not in gradients.rewritten_sums):
