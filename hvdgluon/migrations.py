@@ -29,7 +29,7 @@ _RESIDUAL_WITH_TABLES = "residual with tables"
 def loader_state(state: Any) -> Any:
     if state.get("format") != 1:
         return state
-    return {**state, "format": 2, "order_checksum": None, "is_in_loop": False}
+    return {**state, "format": 2, "order_checksum": None}
 
 
 def optimizer_state(state: dict[str, Any], version: int) -> dict[str, Any]:

@@ -36,6 +36,10 @@ _LARGEST_SMALL_PAGE = 1 << 10
 _LARGEST_FINE_PAGE = 1 << 14
 _LARGEST_PAGE = 1 << 20
 _EXIT = "exit"
+_LOADERS_JOIN = (
+    ". If the script has no join(), this job has resumed with fewer samples left in the epoch than "
+    "it has ranks: finish the epoch at the earlier size"
+)
 _SHARED_ERRORS = (UsageError, JobError, FileNotFoundError, OSError, ValueError, MemoryError)
 
 
@@ -135,6 +139,8 @@ class Group:
             return self._ended
         self._discard_sums(headers)
         calls = by_rank(dict(enumerate(map(_describe, headers))))
+        if any(header.flags & Flag.JOINED for header in headers):
+            calls += _LOADERS_JOIN
         return JobError(
             f"The ranks entered different collective calls: {calls}. All ranks must make these "
             "calls in the same order, so keep them out of `if job.rank == 0:`. If ranks have "

@@ -189,7 +189,6 @@ class DataLoader(GluonLoader):
             "format": migrations.LOADER_FORMAT,
             "epoch": epoch,
             "position": position,
-            "is_in_loop": self._resumes_loop or any(loop.is_open for loop in self._loops),
             "order_checksum": self._order.checksum(epoch) if position else None,
             **self._order.identity(),
         }
@@ -209,7 +208,7 @@ class DataLoader(GluonLoader):
         """
         self.check_state_dict(state)
         state = migrations.loader_state(state)
-        self._move_to(int(state["epoch"]), int(state["position"]), state["is_in_loop"])
+        self._move_to(int(state["epoch"]), int(state["position"]))
         self._join: Callable[[], AbstractContextManager] | None = join
 
     def check_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -249,7 +248,7 @@ class DataLoader(GluonLoader):
         self._note_start()
         asked_from = _calling()
         batches, self._preloaded = self._preloaded or self._start_loading(), None
-        loaded, self._resumes_loop = self._loading.note_loop(len(self._dataset)), False
+        loaded = self._loading.note_loop(len(self._dataset))
         try:
             for batch, (indices, position) in batches:
                 if self._pinned is not None:
@@ -292,9 +291,9 @@ class DataLoader(GluonLoader):
         ends = self._order.batch_ends(self._epoch, self._start)
         return bool(ends) and ends[-1] - self._start < self._size
 
-    def _move_to(self, epoch: int, start: int, resumes_loop: bool = False) -> None:
+    def _move_to(self, epoch: int, start: int) -> None:
         self._left_at_end = False
-        self._epoch, self._start, self._resumes_loop = epoch, start, resumes_loop
+        self._epoch, self._start = epoch, start
         self._loops: list[_Progress] = []
         self._join = None
         self.clean()
@@ -314,14 +313,14 @@ class DataLoader(GluonLoader):
         return rank_batches(start, self._order.batch_ends(epoch, start), self._rank, self._size)
 
     def _start_loading(self) -> Prefetcher:
-        if not self._start and not self._resumes_loop:  # the run that saved has done so already
-            self._workers.separate_generators(self._job_rank)
         indices = self._order.indices(self._epoch)
         # A seed for each batch, so that augmentation does not depend on which worker loads it.
         seed_at = partial(derive_seed, self._seed, self._epoch, self._job_rank)
+        ends = self._order.batch_ends(self._epoch, 0) if self._start else []
         batches = self._batches(self._epoch, self._start)
         tasks = (
-            (Task(indices[run].tolist(), seed_at(end)), (indices[run], end)) for run, end in batches
+            (Task(indices[run].tolist(), seed_at(end), number), (indices[run], end))
+            for number, (run, end) in enumerate(batches, bisect.bisect(ends, self._start))
         )
         return Prefetcher(self._workers, tasks, self._prefetch)
 
@@ -366,7 +365,10 @@ def _start_workers(
 
     if count == 0:
         return NoWorkers(load, job.rank if job.size > 1 else None)
-    return (ThreadWorkers if threads else ProcessWorkers)(load, count, min(timeout, _LONGEST_WAIT))
+    timeout = min(timeout, _LONGEST_WAIT)
+    if threads:
+        return ThreadWorkers(load, count, timeout, job.rank)
+    return ProcessWorkers(load, count, timeout)
 
 
 def _copy_to(batch: Any, ctx: mx.Context) -> Any:

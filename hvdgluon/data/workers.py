@@ -28,7 +28,12 @@ import numpy as np
 
 from hvdgluon.errors import JobError
 from hvdgluon.launch.slurm import stop_signals
-from hvdgluon.tensors.randomness import own_draws, seed_mxnet_for, seed_numpy_and_python_for
+from hvdgluon.tensors.randomness import (
+    own_draws,
+    own_mxnet_draws,
+    seed_mxnet_for,
+    seed_numpy_and_python_for,
+)
 
 Load = Callable[[list[Any]], Any]
 
@@ -38,12 +43,11 @@ _GRACE_SECONDS = 1.0
 class Task(NamedTuple):
     indices: list[Any]
     seed: int
+    number: int
+    """Of the batch in its epoch."""
 
 
 class Workers(Protocol):
-    def separate_generators(self, rank: int) -> None:
-        """Before a loop, so that ranks that seed alike augment differently."""
-
     def submit(self, task: Task) -> Any:
         """Start on a batch, and return a ticket for it."""
 
@@ -61,14 +65,17 @@ class NoWorkers:
         """`rank` is None in a job of one, which uses the script's generators as Gluon does."""
         self._load, self._rank = load, rank
 
-    def separate_generators(self, rank: int) -> None:
-        seed_mxnet_for(rank)  # its state cannot be put back after each batch
-
     def submit(self, task: Task) -> Task:
         return task
 
     def collect(self, ticket: Task) -> Any:
-        with nullcontext() if self._rank is None else own_draws(self._rank):
+        if (rank := self._rank) is None:
+            return self._load(ticket.indices)
+        # Seeding MXNet is too slow for each batch. The ranks' generators part at the second, when
+        # a first pass has drawn the deferred weights.
+        if ticket.number == 1:
+            seed_mxnet_for(rank)
+        with own_draws(rank), nullcontext() if ticket.number else own_mxnet_draws(rank):
             return self._load(ticket.indices)
 
     def forget(self, ticket: Task) -> None:
@@ -78,17 +85,16 @@ class NoWorkers:
 class ThreadWorkers:
     """Threads share NumPy's and Python's generators. Each has its own of MXNet's."""
 
-    def __init__(self, load: Load, workers: int, timeout: float) -> None:
-        self._load = load
+    def __init__(self, load: Load, workers: int, timeout: float, rank: int) -> None:
+        self._load, self._rank = load, rank
         self._timeout = timeout
         numpy_mode = (mx.util.is_np_shape(), mx.util.is_np_array())  # Each thread has its own.
         self._pool = ThreadPool(workers, mx.util.set_np, numpy_mode)
         Finalize(self, self._pool.terminate, exitpriority=20)
 
-    def separate_generators(self, rank: int) -> None:
-        seed_numpy_and_python_for(rank)
-
     def submit(self, task: Task) -> AsyncResult:
+        if task.number == 0:
+            seed_numpy_and_python_for(self._rank)
         return self._pool.apply_async(_load_seeded, (self._load, task))
 
     def collect(self, ticket: AsyncResult) -> Any:
@@ -125,9 +131,6 @@ class ProcessWorkers:
             process.start()
             self._processes.append(process)
             theirs.close()
-
-    def separate_generators(self, rank: int) -> None:
-        """Each task has its own seed."""
 
     def submit(self, task: Task) -> int:
         ticket = next(self._tickets)

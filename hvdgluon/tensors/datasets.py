@@ -27,14 +27,22 @@ def _tables(dataset: Any, depth: int) -> Iterator[Any]:
         for part in dataset._data if type(dataset) is ArrayDataset else [dataset._data]:
             yield from _tables(part, depth - 1)
     elif depth:
-        for value in getattr(dataset, "__dict__", {}).values():
-            if isinstance(value, Dataset) or _length(value) == len(dataset):
-                yield from _tables(value, depth - 1)
+        for name, value in getattr(dataset, "__dict__", {}).items():
+            for part in () if "cache" in name else _parts(value):
+                if isinstance(part, Dataset) or _length(part) == len(dataset):
+                    yield from _tables(part, depth - 1)
+
+
+def _parts(value: Any) -> list[Any]:
+    """An attribute may be a dict of columns, or a list of other data sets."""
+    items = list(value.values()) if isinstance(value, dict) else value
+    is_few = isinstance(items, list | tuple) and len(items) <= _VALUES_IN_A_ROW
+    return [value, *items] if is_few else [value]
 
 
 def _length(value: Any) -> int | None:
     if isinstance(value, np.ndarray | NDArray):
-        return value.shape[0] if value.shape else None
+        return value.shape[0] if value.shape and value.dtype != bool else None  # a cache's mask
     # A list with gaps is a cache, which each rank fills with its own samples.
     is_table = isinstance(value, list | tuple) and all(item is not None for item in value)
     return len(value) if is_table else None

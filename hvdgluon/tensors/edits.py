@@ -6,10 +6,11 @@ a share, and clipping is not. MXNet tells of neither, so those arrays get a subc
 
 import functools
 import inspect
+import math
 from collections.abc import Callable
-from numbers import Real
 from typing import Any
 
+import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 from mxnet.ndarray._internal import NDArrayBase
@@ -23,7 +24,15 @@ CLIPPING_CURE = (
 )
 _CLIPS = {"clip", "clip_global_norm", "clip_grad_global_norm"}
 _READS = {"_imperative_invoke", "asnumpy", "reshape"}
-_NOT_READS = {"scale", "__setitem__", "zero_grad", "_note_forward"}
+_SCALINGS = {"__mul__", "__rmul__", "__imul__", "__truediv__", "__itruediv__"}
+_NOT_READS = {
+    *_SCALINGS,
+    "__setitem__",
+    "zero_grad",
+    "_note_forward",
+    "state_dict",
+    "load_state_dict",
+}
 _LIBRARIES = ("mxnet", "gluonnlp", "hvdgluon")
 _HANDLE = vars(NDArrayBase)["handle"]
 
@@ -37,10 +46,9 @@ class EditLog:
         """While the trainer itself works on the arrays."""
         self.has_read_gradients = False
         self.has_written_weights = False
-        self.factors: list[Any] = []
-        """Those by which a gradient has been scaled: numbers, or arrays of one value."""
-        self.product_factors: list[Any] = []
-        """Those of products, which count once a gradient is assigned to."""
+        self._factors: list[float] = []
+        self._before: dict[int, tuple[NDArray, NDArray]] = {}
+        """By id, each gradient that was used once one had been read, and a copy from before."""
         self._arrays: dict[Parameter, list[NDArray]] = {}
 
     def watch(self, parameter: Parameter) -> None:
@@ -59,14 +67,40 @@ class EditLog:
             array.__class__ = _stock_class(array)
             _watched.pop(id(array), None)
 
-    def distinct_factors(self) -> list[float]:
-        return sorted(
-            {f.asnumpy().item() if isinstance(f, NDArray) else float(f) for f in self.factors}
-        )
+    def factors(self) -> list[float] | None:
+        """The least and the greatest by which the script has scaled the gradients that it read."""
+        self.note_factors()
+        return [min(self._factors), max(self._factors)] if self._factors else None
+
+    def note_factors(self) -> None:
+        """Call it before backward adds to the gradients. Any edit but a scaling tells nothing."""
+        was_paused, self.is_paused = self.is_paused, True
+        found = [_factor(old.asnumpy(), new.asnumpy()) for new, old in self._before.values()]
+        if None not in found:
+            self._factors += [f for f in found if f is not None and not math.isnan(f)]
+        self._before, self.is_paused = {}, was_paused
+
+    def note_use(self, gradient: NDArray) -> None:
+        if self.has_read_gradients and id(gradient) not in self._before:
+            self.is_paused = True
+            self._before[id(gradient)] = gradient, gradient.detach().copy()
+            self.is_paused = False
 
     def restart(self) -> None:
         self.is_paused = self.has_read_gradients = self.has_written_weights = False
-        self.factors, self.product_factors = [], []
+        self._before, self._factors = {}, []
+
+
+def _factor(old: np.ndarray, new: np.ndarray) -> float | None:
+    """NaN if any would do. For values that were clipped, it is that of the largest."""
+    largest = np.abs(old).argmax()
+    if not np.isfinite(old.flat[largest]) or not old.flat[largest] or not new.any():
+        return math.nan
+    if np.array_equal(old, new):
+        return 1.0
+    factor, limit = float(new.flat[largest] / old.flat[largest]), np.abs(new).max()
+    is_scaled = np.allclose(new, factor * old, rtol=1e-3, atol=1e-6 * limit)
+    return factor if is_scaled or np.array_equal(new, old.clip(-limit, limit)) else None
 
 
 class _SameAsStock(type):
@@ -105,34 +139,19 @@ def _gradient_class(stock: Any) -> type:
         """Every operator asks for it."""
         if log := _log_of_share(gradient):
             _note_use(log)
+            log.note_use(gradient)
         return _HANDLE.__get__(gradient)
 
-    def scaling(name: str, kind: str) -> Callable[..., Any]:
-        def scale(gradient: NDArray, other: Any) -> Any:
-            result = getattr(stock, name)(gradient, other)
-            if log := _log_of_share(gradient):
-                if isinstance(other, Real) or getattr(other, "size", 0) == 1:
-                    getattr(log, kind).append(other)
-                elif other is gradient:
-                    log.has_read_gradients = True
-            return result
-
-        return scale
-
-    def assign(gradient: NDArray, key: Any, value: Any) -> None:
-        stock.__setitem__(gradient, key, value)
-        if log := _log_of_share(gradient):
-            log.factors += log.product_factors
-            log.product_factors = []
+    def multiply(gradient: NDArray, other: Any) -> Any:
+        if other is gradient and (log := _log_of_share(gradient)):
+            log.has_read_gradients = True
+        return stock.__mul__(gradient, other)
 
     def free(gradient: NDArray) -> None:
         gradient.__class__ = stock  # this module may be gone by the time that Python exits
         stock.__del__(gradient)
 
-    members = {name: scaling(name, "factors") for name in ("__imul__", "__itruediv__")}
-    members |= {name: scaling(name, "product_factors") for name in ("__mul__", "__truediv__")}
-    members |= {"__setitem__": assign, "__del__": free}
-    return _subclass(stock, {"handle": property(handle), **members})
+    return _subclass(stock, {"handle": property(handle), "__mul__": multiply, "__del__": free})
 
 
 @functools.cache
@@ -146,8 +165,15 @@ def _weight_class(stock: Any) -> type:
 
         return write
 
+    def gradient(weight: NDArray) -> Any:
+        """MXNet would make a new array, which nobody watches."""
+        _, parameter = _watched.get(id(weight)) or (None, None)
+        pairs = zip(parameter._data, parameter._grad or (), strict=False) if parameter else ()
+        found = [grad for own, grad in pairs if own is weight]
+        return found[0] if found else stock.grad.fget(weight)
+
     names = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
-    return _subclass(stock, {name: writing(name) for name in names})
+    return _subclass(stock, {"grad": property(gradient)} | {name: writing(name) for name in names})
 
 
 def _note_use(log: EditLog) -> None:

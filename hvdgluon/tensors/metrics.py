@@ -6,7 +6,6 @@ are private. Classes are named as strings because importing GluonCV is slow and 
 
 import dis
 import inspect
-import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -130,12 +129,12 @@ def _may_score_batches(metric: Any) -> bool:
     if not inspect.isfunction(function := getattr(metric._feval, "__func__", metric._feval)):
         return True
     function = inspect.getclosurevars(function).nonlocals.get("numpy_feval", function)
-    names = (
-        [op.opname for op in dis.get_instructions(function)] if inspect.isfunction(function) else []
+    code = list(dis.get_instructions(function)) if inspect.isfunction(function) else []
+    endings = [code[at - 2 : at] for at, op in enumerate(code) if op.opname.startswith("RETURN_")]
+    return not endings or not all(
+        len(ending) == 2 and ending[1].opname == "BUILD_TUPLE" and ending[0].opname != "LOAD_CONST"
+        for ending in endings
     )
-    return {before for before, name in itertools.pairwise(names) if name.startswith("RETURN_")} != {
-        "BUILD_TUPLE"
-    }
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,10 @@ def is_deferred(parameter: Parameter) -> bool:
     return parameter._data is None and bool(parameter._deferred_init)
 
 
+def has_trainer(parameter: Parameter) -> bool:
+    return parameter._trainer is not None
+
+
 def is_on_gpu(parameter: Parameter) -> bool:
     return any(ctx.device_type == "gpu" for ctx in parameter._ctx_list or ())
 

@@ -138,6 +138,8 @@ class ParameterWatch:
         parameter = self._parameters[index]
         if not mx.autograd.is_recording():
             return
+        if self._edits and self._edits.has_read_gradients:
+            self._edits.note_factors()
         if index in self._statistics:
             if len(copies := self._copies[index]) < _MOST_COPIES:
                 copies.append((time.monotonic(), self._copy_statistic(parameter)))

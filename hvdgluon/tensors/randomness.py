@@ -78,6 +78,17 @@ def seeded(*parts: int, ctx: mx.Context | None = None) -> Iterator[None]:
 
 
 @contextmanager
+def own_mxnet_draws(rank: int) -> Iterator[None]:
+    """Inside, MXNet draws the rank's own numbers. Ranks that were alike are alike afterwards."""
+    continuation = draw_seed()
+    seed_mxnet(derive_seed(continuation, rank))
+    try:
+        yield
+    finally:
+        seed_mxnet(continuation)
+
+
+@contextmanager
 def own_draws(rank: int) -> Iterator[None]:
     """Inside, NumPy and Python draw numbers that follow from their state and from the rank.
 

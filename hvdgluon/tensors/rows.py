@@ -37,6 +37,14 @@ def read_rows(array: NDArray) -> Rows:
     return Rows(ids, as_numpy(array, math.prod(shape)).reshape(shape).copy())
 
 
+def add_rows(parts: Sequence[Rows]) -> Rows:
+    """A row whose gradient is zero stays, because a lazy optimizer still decays it."""
+    ids, places = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
+    values = np.zeros((len(ids), *parts[0].values.shape[1:]), parts[0].values.dtype)
+    np.add.at(values, places, np.concatenate([part.values for part in parts]))
+    return Rows(ids, values)
+
+
 class SparseGradients:
     """The part of a gradient buffer that has no segments: first this rank's own, then the sums.
 

@@ -11,7 +11,7 @@ from hvdgluon.comm.backends.base import Channel
 from hvdgluon.comm.group import Group
 from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.holds import watch
-from hvdgluon.tensors.parameters import is_initialized, set_weight, weight_arrays
+from hvdgluon.tensors.parameters import has_trainer, is_initialized, set_weight, weight_arrays
 from hvdgluon.trainers.batch_norm.hooks import SharedStatistic
 
 _MEANS = ("running_mean", "moving_mean")
@@ -22,6 +22,13 @@ _FARTHEST = 1e25  # a larger move could overflow the weighted sum
 
 def is_statistic(parameter: Parameter) -> bool:
     return parameter.grad_req == "null" and parameter.name.endswith(_MEANS + _VARIANCES)
+
+
+def without_trainer(group: Group, parameters: Sequence[Parameter]) -> list[Parameter]:
+    """The statistics among `parameters` that all ranks have, and that no trainer was handed."""
+    own = {p.name: p for p in parameters if is_statistic(p) and not has_trainer(p)}
+    names = set(own).intersection(*group.allgather(list(own), "Trainer"))
+    return [own[name] for name in sorted(names)]
 
 
 def mean_over_ranks(

@@ -95,7 +95,16 @@ def clipping_a_share_by_hand_fails_in_the_step(world):
     def assigned(gradient):
         gradient[:] = gradient / nd.norm(gradient)
 
-    for clip in (in_place, assigned):
+    def through_the_weight(_):
+        in_place(net.weight.data().grad)
+
+    def copied(gradient):
+        (nd.minimum(1, 3.5 / nd.norm(gradient)) * gradient).copyto(gradient)
+
+    def by_value(gradient):
+        gradient[:] = np.clip(gradient.asnumpy(), -1, 1)
+
+    for clip in (in_place, assigned, through_the_weight, copied, by_value):
         net, trainer, gradient = shares(world)
         for _ in range(2):  # the first step of a trainer goes another way
             clip(gradient)
@@ -116,6 +125,7 @@ def edits_that_are_right_on_a_share(world):
     trainer.step(1)
     expect(value(net.weight), [-0.75, 0])
     net, trainer, gradient = shares(world)
+    assert nd.norm(gradient).asscalar() == 3 + world.rank
     gradient *= 1 + world.rank  # as after a mean loss
     trainer.step(1 + world.rank)
     expect(value(net.weight), [-1, -8 / 3])
@@ -254,6 +264,18 @@ def running_statistics_are_equal_on_all_ranks(world):
         first, second = world.job.allgather([value(p) for p in net.collect_params().values()])
         assert np.array_equal(first, second)
     assert value(net[1].running_mean) == np.float32(0.1)
+
+
+@case
+def statistics_that_the_trainer_was_not_handed_are_equal_too(world):
+    net = nn.Sequential()
+    net.add(nn.BatchNorm(momentum=0.5), nn.Dense(1))
+    net.initialize()
+    trainer = world.trainer(net.collect_params(".*(weight|bias|gamma|beta)"), SGD)
+    for _ in range(2):
+        backward(net, nd.array([[1], [3]]) + 8 * world.rank)
+        trainer.step(2)
+    expect(value(net[0].running_mean), 4.5)
 
 
 @case
@@ -425,6 +447,15 @@ def a_seeded_script_augments_differently_on_each_rank(world):
         assert len(np.unique(world.job.allgather(noise(**options)))) == 2 * 2 * 4 * 3
     assert np.array_equal(noise(), noise())
     assert len(set(world.job.allgather((np.random.rand(), random.random())))) == 1
+
+
+@case
+def a_first_batch_leaves_seeded_ranks_alike(world):
+    mx.random.seed(1)
+    teacher = nn.Dense(1)
+    teacher.initialize()
+    teacher(next(iter(hg.DataLoader(numbers(8), 2, auto_reload=True))))
+    expect(*world.job.allgather(value(teacher.weight)))
 
 
 @case

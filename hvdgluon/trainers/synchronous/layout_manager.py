@@ -17,7 +17,7 @@ from hvdgluon.tensors.passes import UseLog
 from hvdgluon.tensors.randomness import draw_seed
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.replicas import Summary, gather_summaries, share_weights, summarize
-from hvdgluon.trainers.statistics import RunningAverage, is_statistic
+from hvdgluon.trainers.statistics import RunningAverage, is_statistic, without_trainer
 from hvdgluon.trainers.synchronous.accumulator import Accumulator
 from hvdgluon.trainers.synchronous.choose import choose_strategy
 from hvdgluon.trainers.synchronous.options import Options
@@ -39,8 +39,12 @@ class LayoutManager:
         self.trainable: list[int] = []
         """The parameters that take a gradient and have been initialised."""
         self.frozen: tuple[int, ...] = ()
-        self.statistic_indices = [i for i in context.order if is_statistic(context.parameters[i])]
-        self.statistics = RunningAverage(context.group, context.parameters, self.statistic_indices)
+        others = without_trainer(context.group, rest_of_net) if keeps_replicas_equal else []
+        self.watched = watched = [*context.parameters, *others]
+        """With the net's other statistics, which a script may leave out as not trainable."""
+        indices = [*context.order, *range(len(context.order), len(watched))]
+        self.statistic_indices = [i for i in indices if is_statistic(watched[i])]
+        self.statistics = RunningAverage(context.group, watched, self.statistic_indices)
         self.keeps_replicas_equal = keeps_replicas_equal
         self.averages_statistics = keeps_replicas_equal and bool(self.statistic_indices)
         self._strategy: UpdateStrategy | None = None

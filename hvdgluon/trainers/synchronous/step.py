@@ -96,8 +96,11 @@ class Step:
         elif not flags & Flag.EMPTY:
             offered, sent_flags, detail = self._begin_to_reduce(call)
             flags, row_count = flags | sent_flags, layouts.strategy.row_count
-        if self._edits.factors:
-            detail = zlib.crc32(repr(self._edits.distinct_factors()).encode(), detail)
+        if self._edits.has_read_gradients and (factors := self._edits.factors()) not in (
+            None,
+            [1, 1],
+        ):
+            detail = zlib.crc32(repr(factors).encode(), detail)
         if call == "flush" and self._group.open_joins:
             call = "step"  # one rank's short last window may meet another's full one
             flags |= Flag.LAST_WINDOW

@@ -98,7 +98,7 @@ class Trainer(BaseTrainer):
         self._whole_net = [*parameters, *self._rest_of_net]
         edits = self._edits if keeps_replicas_equal else None
         self._watch = ParameterWatch(
-            parameters, set(layouts.statistic_indices), accumulate > 1, edits
+            layouts.watched, set(layouts.statistic_indices), accumulate > 1, edits
         )
         weakref.finalize(self, self._watch.close).atexit = False
         if all(map(is_initialized, parameters)):
@@ -252,7 +252,7 @@ class Trainer(BaseTrainer):
         if until is None:
             return {}
         means = mean_over_ranks(self._group, self._watch.statistics_at(until), call)
-        return {self.parameters[index]: values for index, values in means.items()}
+        return {self._layouts.watched[index]: values for index, values in means.items()}
 
     def _resume_grad_req(self, parameter: Parameter, grad_req: str | None) -> None:
         if grad_req or parameter.grad_req == "null":

@@ -11,6 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from hvdgluon.comm.headers import Flag, Header, by_rank
 from hvdgluon.errors import JobError
 from hvdgluon.tensors.edits import CLIPPING_CURE, EditLog
@@ -116,7 +118,7 @@ class UnevenStep:
             [] if is_idle else sums.unused(held),
             checksums,
             self.accumulator.sample_count,
-            edits.distinct_factors() if edits.has_read_gradients and not is_idle else None,
+            None if is_idle else edits.factors(),
         )
 
     def _left_out(self, own: Report, held: dict[int, sums.Sum], gradients: Gradients) -> list[int]:
@@ -134,8 +136,10 @@ class UnevenStep:
 
 def _refuse_own_clipping(reports: Sequence[Report]) -> None:
     factors = {rank: own.factors for rank, own in enumerate(reports) if own.factors is not None}
-    if len(set(map(tuple, factors.values()))) > 1:
-        shown = {rank: f"{own[0]:.3g}" if own else "none" for rank, own in factors.items()}
+    plain = np.array(list(factors.values()))
+    counts = [[reports[rank].sample_count or 1] for rank in factors]  # as after a mean loss
+    if factors and not any(np.allclose(each, each[0], 1e-3, 0) for each in (plain, plain / counts)):
+        shown = {rank: f"{own[0]:.3g}" for rank, own in factors.items()}
         raise JobError(
             "Each rank has measured its own share of the gradient, and scaled it by a factor of "
             f"its own ({by_rank(shown)}). That does not clip the global gradient. {CLIPPING_CURE}"

@@ -1,6 +1,5 @@
 """An open accumulation window in a checkpoint: the ranks' sum, so that any job can finish it."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import mxnet as mx
@@ -9,7 +8,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.group import Group
 from hvdgluon.tensors.passes import ParameterWatch
-from hvdgluon.tensors.rows import Rows, read_rows
+from hvdgluon.tensors.rows import Rows, add_rows, read_rows
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous import sums
 from hvdgluon.trainers.synchronous.accumulator import Accumulator, adds
@@ -52,7 +51,7 @@ def gather_window(
         return None
     gradients = {i: {"rows": None, "values": v} for i, v in _sum_dense(group, dense, forms).items()}
     for index in set().union(*all_rows):
-        ids, values = _sum_rows([Rows(*known[index]) for known in all_rows if index in known])
+        ids, values = add_rows([Rows(*known[index]) for known in all_rows if index in known])
         gradients[index] = {"rows": ids, "values": values}
     only_left_over = set(forms).difference(*all_fresh)
     return {
@@ -90,14 +89,6 @@ def _sum_dense(
         totals[index] = own[index] if index in own else np.zeros(shape, dtype)
         group.sum_in_place(totals[index].reshape(-1), _CALL)
     return totals
-
-
-def _sum_rows(parts: Sequence[Rows]) -> Rows:
-    """A row whose gradient is zero stays, because a lazy optimizer still decays it."""
-    ids, places = np.unique(np.concatenate([part.ids for part in parts]), return_inverse=True)
-    values = np.zeros((len(ids), *parts[0].values.shape[1:]), parts[0].values.dtype)
-    np.add.at(values, places, np.concatenate([part.values for part in parts]))
-    return Rows(ids, values)
 
 
 def _as_array(parameter: Any, rows: np.ndarray | None, values: np.ndarray) -> NDArray:
