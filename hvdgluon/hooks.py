@@ -5,7 +5,8 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -72,10 +73,21 @@ def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     @functools.wraps(original)
-    def replaced(*args: Any, **options: Any) -> Any:
+    def stand_in(*args: Any, **options: Any) -> Any:
         return wrapper(original, *args, **options)
 
-    setattr(owner, name, replaced)
+    setattr(owner, name, stand_in)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`replace` for a while."""
+    own = vars(owner).get(name)
+    replace(owner, name, wrapper)
+    try:
+        yield
+    finally:
+        setattr(owner, name, own) if own else delattr(owner, name)
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
@@ -95,13 +107,18 @@ class _AfterImport(MetaPathFinder, Loader):
         self._name = name
         self._action = action
         self._loader: Loader | None = None
+        self._is_searching = False
 
     def find_spec(self, fullname: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        if fullname != self._name:
+        if fullname != self._name or self._is_searching:  # another hook may ask all finders too
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        found = (finder.find_spec(fullname, path, target) for finder in later)
-        spec = next(filter(None, found), None) or ModuleSpec(fullname, None, is_package=True)
+        self._is_searching = True
+        try:
+            later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+            found = (f.find_spec(fullname, path, target) for f in later if hasattr(f, "find_spec"))
+            spec = next(filter(None, found), None) or ModuleSpec(fullname, None, is_package=True)
+        finally:
+            self._is_searching = False
         self._loader, spec.loader = spec.loader, self
         return spec
 

@@ -1,12 +1,14 @@
 """`hvdgluon check`."""
 
 import json as json_text
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from hvdgluon.cli import hosts as on
 from hvdgluon.errors import UsageError, require_at_least
+from hvdgluon.launch.keeper import scratch_folder
 
 
 def check(
@@ -21,9 +23,7 @@ def check(
         int | None,
         typer.Option(help="Updates to watch. [default: 6, or as many as fit in 2 seconds]"),
     ] = None,
-    timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="For each of the two runs.")
-    ] = 600,
+    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each run.")] = 600,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
     launcher: on.LauncherName = None,
     hosts: on.Hosts = None,
@@ -46,9 +46,10 @@ def check(
         raise UsageError(f"--steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
     cluster = on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
     check_command(command, cluster)
-    outcome, _ = check_script(
-        command, workers=workers, steps=steps, cluster=cluster, timeout=timeout
-    )
+    with scratch_folder() as scratch:
+        outcome, _ = check_script(
+            command, Path(scratch), workers=workers, steps=steps, cluster=cluster, timeout=timeout
+        )
     if json:
         print(json_text.dumps(outcome.as_json(), indent=2))
     else:

@@ -11,6 +11,7 @@ from typing import Annotated, cast
 import typer
 
 from hvdgluon.cli import hosts as on
+from hvdgluon.drop_in.private.overlay import new_scratch
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, run_job, slurm
 from hvdgluon.launch.cluster import DEFAULT_WAIT_SECONDS, Cluster
@@ -40,7 +41,8 @@ StockServers = Annotated[
 DropIn = Annotated[
     bool,
     typer.Option(
-        "--drop-in", help="Run an unchanged Horovod or kvstore script on hvdgluon's trainers."
+        "--drop-in",
+        help="Run an unchanged script: one for a single process, Horovod or the kvstore.",
     ),
 ]
 MaxRestarts = Annotated[
@@ -138,7 +140,8 @@ def run(
         cast(Backend, backend),  # JobSpec checks it
         servers,
         stock_servers,
-        env=_parse_variables("--env", [_with_own_value(setting) for setting in env or []], "="),
+        env=_parse_variables("--env", [_with_own_value(setting) for setting in env or []], "=")
+        | (new_scratch() if drop_in else {}),
         pin_cores=pin,
         bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
         max_restarts=max_restarts,
@@ -206,7 +209,8 @@ def launch(
         "kvstore",
         workers if servers is None else servers,
         stock_servers,
-        env={name: os.environ[name] for name in env or [] if name in os.environ},
+        env={name: os.environ[name] for name in env or [] if name in os.environ}
+        | (new_scratch() if drop_in else {}),
         worker_env=_parse_variables("--env-worker", env_worker, ":"),
         server_env=_parse_variables("--env-server", env_server, ":"),
         max_restarts=max_restarts or 0,

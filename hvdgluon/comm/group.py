@@ -35,7 +35,7 @@ _SMALLEST_PAGE = 1 << 7
 _LARGEST_SMALL_PAGE = 1 << 10
 _LARGEST_FINE_PAGE = 1 << 14
 _LARGEST_PAGE = 1 << 20
-_EXIT = "exit"
+_EXIT, _PAUSE = "exit", "pause"
 _LOADERS_JOIN = (
     ". If the script has no join(), this job has resumed with fewer samples left in the epoch than "
     "it has ranks: finish the epoch at the earlier size"
@@ -131,7 +131,15 @@ class Group:
             )
         self.watchdog.calls += 1
         with self.watchdog.during(header.call):
-            return self._exchange.exchange(header)
+            while True:
+                headers = self._exchange.exchange(header)
+                if header.call == _PAUSE or all(other.call != _PAUSE for other in headers):
+                    return headers
+
+    def let_others_pass(self) -> None:
+        """One rank waits until the others have reached their next collective call."""
+        self.finish_queued_work()
+        self._exchange_once(Header(_PAUSE))
 
     def _disagreement(self, headers: Sequence[Header]) -> JobError:
         if any(header.call == _EXIT for header in headers):

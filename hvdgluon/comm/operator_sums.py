@@ -51,6 +51,8 @@ class OperatorSums:
         allgather: Callable[[Any, str], list[Any]],
     ) -> None:
         self.is_used = False
+        self.keeps_contexts_apart = False
+        """Each context's pass meets that of the other ranks, as a single process's would."""
         self._exchange, self._sum_in_place, self._allgather = exchange, sum_in_place, allgather
         self._pid = os.getpid()
         self._lock = threading.Lock()

@@ -1,1 +1,1 @@
-"""Runs an unchanged Horovod or kvstore script on hvdgluon's trainers."""
+"""Runs an unchanged script: one for a single process, for Horovod or for the kvstore."""

@@ -8,42 +8,46 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from hvdgluon.errors import UsageError
+import hvdgluon
+from hvdgluon.drop_in.runner import is_users
+from hvdgluon.drop_in.single.start import SingleProcess
 from hvdgluon.hooks import replace, when_imported
 from hvdgluon.launch.outer_job import engine
-
-THREE_LINES = """\
-    import hvdgluon as hg
-    trainer = hg.Trainer(...)    # in place of gluon.Trainer(...)
-    loader = hg.DataLoader(..., global_batch_size=N)  # in place of Gluon's, with batch_size=N"""
 
 
 class DropIn:
     """Answers `horovod.mxnet`, `mx.kv.create("dist...")` and a gluon.Trainer on such a store."""
 
-    def __init__(self) -> None:
+    def __init__(self, single: SingleProcess | None = None) -> None:
+        """`single` splits the script's work, for as long as it starts no engine."""
         self.engine: str | None = None
         """The stock engine that the script has asked for: "horovod" or "kvstore"."""
+        self.single = single
 
     def install(self) -> None:
         when_imported("mxnet", self._replace_in_mxnet)
         when_imported("horovod", self._replace_horovod)
+        if self.single:
+            replace(hvdgluon, "__getattr__", self._own_name)
+            when_imported("hvdgluon.horovod", self._replace_own_init)
 
-    def trainer_for_one_process(self) -> type | None:
-        """The class to put in place of a gluon.Trainer that has no distributed store, if any."""
-        return None
+    def _before_engine(self) -> None:
+        single, self.single = self.single, None
+        if single:
+            single.before_engine()
 
-    def before_local_update(self) -> None:
-        """A script that has joined a job may well have a trainer for one rank alone."""
-        from hvdgluon.comm.job import has_joined
+    def _own_name(self, find: Any, name: str) -> Any:
+        """A script that uses hvdgluon itself distributes its own work."""
+        if name in hvdgluon.__all__ and is_users(sys._getframe(2)):  # noqa: SLF001 (it is public)
+            self._before_engine()
+        return find(name)
 
-        if not has_joined():
-            raise UsageError(
-                "This script trains in one process: it starts neither Horovod nor a distributed "
-                "kvstore, so each worker would train a model of its own on all the data. If it "
-                "has a flag for distributed training, pass it. Or change three lines:\n"
-                + THREE_LINES
-            )
+    def _replace_own_init(self) -> None:
+        def init(join: Any, *args: Any, **options: Any) -> None:
+            self._before_engine()
+            join(*args, **options)
+
+        replace(sys.modules["hvdgluon.horovod"], "init", init)
 
     def _replace_in_mxnet(self) -> None:
         import mxnet as mx
@@ -51,14 +55,12 @@ class DropIn:
         replace(mx.kv, "create", self._create_store)
         # The class stays, because scripts and libraries test and subclass it. Instances change.
         replace(mx.gluon.Trainer, "__init__", self._build_trainer)
-        replace(mx.gluon.Trainer, "step", self._update_locally)
-        replace(mx.gluon.Trainer, "update", self._update_locally)
-        replace(mx.mod.Module, "update", self._update_locally)
         replace(mx.gluon.contrib.nn.SyncBatchNorm, "hybrid_forward", _normalize_alone)
 
     def _create_store(self, create: Any, name: str = "local") -> Any:
         if not _is_distributed(name):
             return create(name)
+        self._before_engine()
         from hvdgluon.drop_in.store import Store
 
         self.engine = "horovod" if name.lower() == "horovod" else "kvstore"
@@ -67,30 +69,22 @@ class DropIn:
     def _build_trainer(self, build: Any, trainer: Any, *args: Any, **options: Any) -> None:
         import mxnet as mx
 
-        if type(trainer) is not mx.gluon.Trainer:  # ours, or the script's own subclass
-            build(trainer, *args, **options)
-            return
-        from hvdgluon.drop_in.store import Store
-        from hvdgluon.drop_in.trainers import build_on_store
-
-        given = inspect.signature(build).bind(trainer, *args, **options)
+        given = inspect.signature(mx.gluon.Trainer.__init__).bind(trainer, *args, **options)
         given.apply_defaults()
         _, params, optimizer, optimizer_params, store, compression, _ = given.args
-        store = mx.kv.create(store) if _is_distributed(store) else store
-        if isinstance(store, Store):
-            build_on_store(trainer, params, optimizer, optimizer_params, store, compression)
-        elif kind := self.trainer_for_one_process():
-            trainer.__class__ = kind
-            trainer.__init__(params, optimizer, optimizer_params)
-        else:
-            build(trainer, *args, **options)
+        if _is_distributed(store):
+            self._before_engine()
+        elif self.single and self.single.session:
+            self.single.session.has_begun = True
+        if type(trainer) is mx.gluon.Trainer:  # not ours, nor the script's own subclass
+            from hvdgluon.drop_in.store import Store
+            from hvdgluon.drop_in.trainers import build_on_store
 
-    def _update_locally(self, update: Any, updater: Any, *args: Any, **options: Any) -> Any:
-        # A subclass that names a distributed store opens it only in its first step.
-        named = vars(updater).get("_kvstore_params", {}).get("kvstore")
-        if not _is_distributed(named):
-            self.before_local_update()
-        return update(updater, *args, **options)
+            store = mx.kv.create(store) if _is_distributed(store) else store
+            if isinstance(store, Store):
+                build_on_store(trainer, params, optimizer, optimizer_params, store, compression)
+                return
+        build(trainer, *args, **options)
 
     def _replace_horovod(self) -> None:
         if engine() == "horovod":

@@ -1,10 +1,12 @@
 """Running a user's program in this process, as `python` would."""
 
 import importlib.util
+import inspect
 import os
 import runpy
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from types import FrameType, ModuleType
 
 from hvdgluon.errors import UsageError
@@ -29,6 +31,12 @@ class Program:
             if not package or not importlib.util.find_spec(package):
                 raise UsageError(f"There is no module {self._target}. Check the name.")
 
+    def text(self) -> str:
+        """The command's words, and the source of a script."""
+        is_file = self._option is None and os.path.isfile(self._target)
+        source = Path(self._target).read_text(errors="replace") if is_file else ""
+        return " ".join([self._target, *self._arguments, source])
+
     def run(self) -> None:
         """Returns if the program ends well, with or without `sys.exit()`."""
         sys.argv = ["-c" if self._option == "-c" else self._target, *self._arguments]
@@ -50,3 +58,11 @@ def is_users(frame: FrameType) -> bool:
     spec = frame.f_globals.get("__spec__")  # unlike __name__, it tells which module is __main__
     package = spec.name.partition(".")[0] if spec else None
     return package not in _LIBRARIES and package not in sys.stdlib_module_names
+
+
+def users_frame() -> FrameType | None:
+    """The innermost one that is running."""
+    frame = inspect.currentframe()
+    while frame and not is_users(frame):
+        frame = frame.f_back
+    return frame

@@ -12,14 +12,17 @@ once for each process.
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import select
 import signal
 import sys
 import time
+from collections.abc import Iterator
 
 GRACE_SECONDS = 2.0  # from SIGTERM to SIGKILL
 ASK_TO_STOP = b"T"  # the command alone gets SIGTERM, once, and may take its time
+SCRATCH_VARIABLE = "HVDGLUON_SCRATCH"  # a name for a temporary folder; the command gets its path
 _PR_SET_CHILD_SUBREAPER = 36
 _CLONE_NEWNET = 0x40000000
 _CANNOT_EXECUTE = 126  # as in a shell
@@ -46,6 +49,38 @@ def main() -> None:
                 os.write(report, str(status).encode())
     finally:
         _end_descendants(0 if is_shielded else GRACE_SECONDS)
+
+
+def scratch_name() -> str:
+    return f"hvdgluon-{os.urandom(6).hex()}"
+
+
+@contextlib.contextmanager
+def scratch_folder(name: str = "") -> Iterator[str]:
+    """All who name it on this host share it, and the last of them deletes it."""
+    import shutil
+    import tempfile
+
+    path = os.path.join(os.path.realpath(tempfile.gettempdir()), name or scratch_name())
+    while True:
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        with contextlib.suppress(FileNotFoundError):
+            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            fcntl.flock(folder, fcntl.LOCK_SH)
+            if os.fstat(folder).st_nlink:  # or the last holder has just deleted it
+                break
+            os.close(folder)
+    if os.fstat(folder).st_uid != os.getuid():
+        sys.exit(f"{path} belongs to another user. Set TMPDIR to a folder of your own.")
+    try:
+        yield path
+    finally:
+        fcntl.flock(folder, fcntl.LOCK_UN)
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path, ignore_errors=True)
+        os.close(folder)
 
 
 def _enter(namespace: str) -> bool:
@@ -147,4 +182,7 @@ def _signal_descendants(number: int) -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.ExitStack() as stack:
+        if scratch := os.environ.get(SCRATCH_VARIABLE):
+            os.environ[SCRATCH_VARIABLE] = stack.enter_context(scratch_folder(scratch))
+        main()

@@ -1,4 +1,4 @@
-"""Compiles the kernel and the batch-norm operator once, into the user's cache."""
+"""Compiles C and C++ sources once, into the user's cache."""
 
 import ctypes
 import hashlib
@@ -31,7 +31,7 @@ _CUSTOM_OP_FLAGS = (
 
 
 def load_kernel() -> ctypes.CDLL:
-    return load(_build("kernel.c", _KERNEL_FLAGS))
+    return load(build(Path(__file__).with_name("kernel.c"), _KERNEL_FLAGS))
 
 
 def build_custom_op() -> Path:
@@ -40,7 +40,8 @@ def build_custom_op() -> Path:
         raise HvdgluonError("MXNet is not installed.")
     mxnet = Path(spec.origin).parent
     folders = (f"-I{mxnet}/include", f"-I{mxnet}/include/mkldnn", f"-L{mxnet}")
-    return _build("custom_op.cc", (*_CUSTOM_OP_FLAGS, *folders), ["-lmxnet"])
+    source = Path(__file__).with_name("custom_op.cc")
+    return build(source, (*_CUSTOM_OP_FLAGS, *folders), ["-lmxnet"])
 
 
 def load(library: Path) -> ctypes.CDLL:
@@ -50,15 +51,16 @@ def load(library: Path) -> ctypes.CDLL:
         raise _cache_error(error) from None
 
 
-def _build(name: str, flags: Sequence[str], links: Sequence[str] = ()) -> Path:
-    source = Path(__file__).with_name(name)
+def build(source: Path, flags: Sequence[str], links: Sequence[str] = ()) -> Path:
+    """A shared library. The source may include the headers beside it."""
+    text = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
     compiler, *own_flags = shlex.split(os.environ.get("CXX", "")) or ["g++"]
     flags = [*own_flags, *flags, "-shared", "-fPIC"]
-    digest = hashlib.sha256(source.read_bytes() + os.fsencode(" ".join(flags))).hexdigest()[:16]
+    digest = hashlib.sha256(text + os.fsencode(" ".join(flags))).hexdigest()[:16]
     library = cache_dir() / f"{source.stem}-{digest}.so"
     try:
         if not library.exists():
-            _compile([compiler, *flags, str(source), *links], name, library)
+            _compile([compiler, *flags, str(source), *links], source.name, library)
     except OSError as error:
         raise _cache_error(error) from None
     return library

@@ -1,6 +1,7 @@
 """What a watcher of a user's script needs to see inside MXNet and the stock trainers."""
 
 import ctypes
+import functools
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,13 +17,19 @@ Listener = Callable[[set[str], list[NDArray], dict[str, Any], Any], None]
 """Takes an operator's names, its inputs, its attributes and its output."""
 
 
-def listen_to_operators(listener: Listener) -> None:
-    """After each imperative operator. A hybridized block's operators do not pass here."""
+@functools.cache
+def _names_by_handle() -> dict[int | None, set[str]]:
     names: dict[int | None, set[str]] = {}
     for name in mx.operator.get_all_registered_operators():
         handle = ctypes.c_void_p()
         check_call(_LIB.NNGetOpHandle(name.encode(), ctypes.byref(handle)))
         names.setdefault(handle.value, set()).add(name)
+    return names
+
+
+def listen_to_operators(listener: Listener, hook: Callable[..., Any] = replace) -> Any:
+    """After each imperative operator. A hybridized block's operators do not pass here."""
+    names = _names_by_handle()
 
     def invoke_and_tell(
         invoke: Any, handle: int, inputs: Any, keys: Any, values: Any, *rest: Any
@@ -33,7 +40,7 @@ def listen_to_operators(listener: Listener) -> None:
         )
         return output
 
-    replace(register, "_imperative_invoke", invoke_and_tell)
+    return hook(register, "_imperative_invoke", invoke_and_tell)
 
 
 def hybridized_operators(net: Block) -> Iterator[tuple[str, dict[str, str]]]:

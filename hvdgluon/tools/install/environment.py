@@ -10,6 +10,7 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdgluon.cuda import cuda_major
+from hvdgluon.drop_in.private.overlay import build_overlay
 from hvdgluon.errors import HvdgluonError, JobError
 from hvdgluon.launch import JobSpec, run_job
 from hvdgluon.storage.cache import cache_dir
@@ -145,9 +146,10 @@ def _exclusive_use(folder: Path, report: Report) -> Iterator[None]:
 
 
 def _build_kernel(report: Report) -> None:
-    report("Compiling the fused update and the batch-norm operator", None)
+    report("Compiling the fused update, the batch-norm operator and private writes", None)
     try:
         load_kernel()
+        build_overlay()
         build_custom_op()
     except HvdgluonError as error:  # training works without them
         report(str(error), None)

@@ -129,6 +129,13 @@ class _Load(Hook):
         return result
 
 
+def keep_graph(block: HybridBlock) -> None:
+    """For a graph that was traced before its layers were converted."""
+    _convert_known_layers(block)
+    _Export(block)
+    hook_save_and_load(block)
+
+
 def hook_save_and_load(block: Block) -> None:
     for hook in (_Save, _Load):
         if not hook.of(block):
@@ -194,6 +201,8 @@ def converted_node(node: Node, layer: int) -> Node:
 
 def check_one_context(parameters: Iterable[Parameter]) -> None:
     """MXNet's contexts share scratch memory, so one that waited for another would deadlock."""
+    if has_joined() and current_group().operator_sums.keeps_contexts_apart:
+        return
     if name := next((p.name for p in parameters if context_count(p) > 1), None):
         raise UsageError(
             f"sync_batch_norm needs one process for each device, but {name} is on several. "

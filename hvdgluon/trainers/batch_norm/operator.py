@@ -35,7 +35,7 @@ class _OpaqueIndex:
 
 
 @mx.operator.register(OP_TYPE)
-class _Description(mx.operator.CustomOpProp):
+class Description(mx.operator.CustomOpProp):
     """It takes BatchNorm's attributes, as text, and has its defaults."""
 
     def __init__(
@@ -83,14 +83,14 @@ class _Description(mx.operator.CustomOpProp):
         """
         return [_OpaqueIndex(index) for index in (*out_grad, in_data[0])]
 
-    def create_operator(self, _: Any, in_shapes: list[list[int]], __: Any) -> "_BatchNorm":
-        return _BatchNorm(self, len(in_shapes[0]))
+    def create_operator(self, _: Any, in_shapes: list[list[int]], __: Any) -> "BatchNormPass":
+        return BatchNormPass(self, len(in_shapes[0]))
 
 
-class _BatchNorm(mx.operator.CustomOp):
+class BatchNormPass(mx.operator.CustomOp):
     """One pass through one layer. The names are those of `y = (x - mean) * scale + beta`."""
 
-    def __init__(self, description: _Description, ndim: int) -> None:
+    def __init__(self, description: Description, ndim: int) -> None:
         super().__init__()
         self._options, self._ndim = description, ndim
         self._group = current_group()
@@ -108,7 +108,7 @@ class _BatchNorm(mx.operator.CustomOp):
         self._channels = channels = Channels.of(x, self._options.axis, self._ndim)
         self._is_train, self._dtype = is_train, np.promote_types(x.dtype, np.float32)
         with np.errstate(all="ignore"):
-            mean, self._variance = self._gather(x) if is_train else map(channels.read, aux)
+            mean, self._variance = self._gather(x) if is_train else self.known_moments(x, aux)
             if is_train and self._options.fix_gamma:  # as MXNet's operator does
                 channels.write(gamma, np.ones_like(mean))
             self._mean = mean.astype(self._dtype)
@@ -142,6 +142,9 @@ class _BatchNorm(mx.operator.CustomOp):
             for array, how, values in zip(in_grad[1:], req[1:], (d_gamma, own[0]), strict=True):
                 if how != "null":
                     channels.write(array, values + (channels.read(array) if how == "add" else 0))
+
+    def known_moments(self, x: NDArray, running: Sequence[NDArray]) -> Sequence[np.ndarray]:
+        return list(map(self._channels.read, running))
 
     def _gather(self, x: NDArray) -> tuple[np.ndarray, np.ndarray]:
         """The global mean and variance. Summing squares would lose it beside a large mean."""

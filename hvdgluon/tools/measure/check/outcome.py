@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class Outcome:
     """What was seen, and what could not be told."""
     error: str | None = None
     """Why the script did not run to the end of the check."""
+    distance: float | None = None
+    """Of a single-process script's weights from the job's, over the distance that they moved."""
 
     def as_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **asdict(self)}
@@ -31,6 +33,11 @@ class Outcome:
             summary = f"The check found {count} mistake{'s' * (count > 1)}."
         elif self.error:
             summary = "The check could not be completed."
+        elif self.distance is not None:
+            summary = (
+                "The script is written for one process. Two workers end "
+                f"{self.distance:.1e} from its weights, as a share of the distance they moved."
+            )
         elif self.step_scale is None:
             summary = "The check found no mistake, but cannot tell whether step() is right."
         else:

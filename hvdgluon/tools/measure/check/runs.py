@@ -1,10 +1,11 @@
-"""The two runs of a check."""
+"""The runs of a check."""
 
 import importlib.util
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
-from hvdgluon.drop_in.replacements import THREE_LINES
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.tools.measure.check.findings import judge
 from hvdgluon.tools.measure.check.outcome import Outcome
@@ -13,11 +14,13 @@ from hvdgluon.tools.measure.script.job import Watched, watch
 from hvdgluon.tools.measure.script.protocol import About, Orders
 
 _LEAST_STEPS = 6
+_ROUNDING = 0.01
 _EXTRA_SECONDS = 2.0  # a quick script is watched for longer, to see it change its learning rate
 
 
 def check_script(
     command: Sequence[str],
+    scratch: Path,
     *,
     workers: int | None = None,
     steps: int | None = None,
@@ -27,7 +30,7 @@ def check_script(
     """`workers` is the size of the user's real job."""
 
     def run(orders: Orders) -> Watched:
-        return watch(command, orders, {}, cluster, timeout)
+        return watch(command, orders, scratch, {}, cluster, timeout)
 
     # The drop-in runner serves a script for any engine, and learns which one it wants.
     first = Orders(
@@ -43,11 +46,7 @@ def check_script(
     if not updates or (alone.error and updates < first.steps):
         return Outcome(error=f"At one rank: {alone.error}"), about
     if about.written_for == "one process":
-        note = (
-            "The script trains in one process, so there is nothing to check. If it has a flag for "
-            f"distributed training, pass it. Or change three lines:\n{THREE_LINES}"
-        )
-        return Outcome(notes=[note]), about
+        return _measure_distance(run, _orders_as_written(about, first), first.steps), about
     contender = replace(as_written.contender, workers=2)
     together = run(replace(as_written, contender=contender, steps=updates, seconds=0))
     outcome = judge(alone, together, about, workers)
@@ -59,6 +58,31 @@ def check_script(
     if failed := next((run for run in (together, alone) if run.error), None):
         outcome.error = f"At {'one rank' if failed is alone else 'two ranks'}: {failed.error}"
     return outcome, about
+
+
+def _measure_distance(run: Callable[[Orders], Watched], ours: Orders, steps: int) -> Outcome:
+    """Between the weights of one process and those of the drop-in runner's job."""
+    reports = []
+    for contender in (REFERENCE, replace(ours.contender, workers=2)):
+        watched = run(Orders("weights", contender, steps, replaces="all"))
+        if watched.error:
+            ranks = "one rank" if contender is REFERENCE else "two ranks"
+            return Outcome(error=f"At {ranks}: {watched.error}")
+        reports.append(watched.of_kind("weights")[0][-1])
+    alone, together = reports
+    moved = math.dist(alone["before"], alone["after"])
+    is_comparable = len(alone["after"]) == len(together["after"]) and 0 < moved < math.inf
+    apart = math.dist(alone["after"], together["after"]) if is_comparable else math.nan
+    notes = ["Run it with `hvdgluon run --drop-in`.", together["split"]]
+    if not math.isfinite(apart):
+        return Outcome(notes=["Its weights did not move, or are not finite.", *notes])
+    if apart > _ROUNDING * moved:
+        notes.insert(
+            0,
+            "That is more than rounding. Dropout and augmentation draw other numbers in a job: "
+            "turn them off to see the rest.",
+        )
+    return Outcome(distance=apart / moved, notes=notes)
 
 
 def _orders_as_written(about: About, orders: Orders) -> Orders:

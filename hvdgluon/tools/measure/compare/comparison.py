@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.keeper import scratch_folder, scratch_name
 from hvdgluon.launch.trace.file import TraceFile, open_trace
 from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.compare import earlier
@@ -31,7 +32,9 @@ def run_comparison(
     """
     observer = observer or ProgressListener()
     parent = workload.folder_parent()
-    with tempfile.TemporaryDirectory(prefix="hvdgluon-compare-", dir=parent) as name:
+    with scratch_folder(
+        os.path.join(os.path.abspath(parent), scratch_name()) if parent else ""
+    ) as name:
         workload.validate(Path(name))
         # In this order, because the trace may lie in `out`.
         with _held(out), open_trace(trace, observer.say) as trace_file:

@@ -24,11 +24,18 @@ class ScriptWorkload(Workload):
         self._script = script
         self._about = About()
 
+    def validate(self, folder: Path) -> None:
+        self._scratch = folder
+
     def plan(self, observer: ProgressListener) -> Results:
         observer.say("Checking the script, at one rank and at two.")
         script = self._script
         outcome, about = check_script(
-            script.command, workers=self.most_workers, cluster=self.cluster, timeout=self.timeout
+            script.command,
+            self._scratch,
+            workers=self.most_workers,
+            cluster=self.cluster,
+            timeout=self.timeout,
         )
         if outcome.findings:
             observer.say(outcome.paragraphs()[0])
@@ -37,8 +44,8 @@ class ScriptWorkload(Workload):
         notes = self.notes(script.steps, "Raise --steps.")
         if about.written_for == "one process":
             notes.append(
-                "The script is written for one process. To time it, each worker ran all of it "
-                "with hvdgluon.Trainer in place of gluon.Trainer."
+                "The script is written for one process, so it ran as under `hvdgluon run "
+                "--drop-in`. That takes the script's own steps, and has no other modes."
             )
         if about.mode != "sync":
             notes.append("The script trains asynchronously, so it ran only so, on the kvstore.")
@@ -75,11 +82,21 @@ class ScriptWorkload(Workload):
             straggler=script.straggler,
             keeps_trainer=about.mode != "sync",
         )
-        watched = watch(script.command, orders, self.env_of(run), self.cluster, self.timeout, trace)
+        watched = watch(
+            script.command,
+            orders,
+            self._scratch,
+            self.env_of(run),
+            self.cluster,
+            self.timeout,
+            trace,
+        )
         observer.end_epoch()
         if watched.error:
             return RunResult(**asdict(run), error=watched.error)
         ranks = [Laps(**messages[-1]["laps"]) for messages in watched.of_kind("laps")]
+        if is_plain and not as_written:  # every rank has seen the whole batch
+            ranks = [replace(one, samples=[n / run.workers for n in one.samples]) for one in ranks]
         if each := script.samples or (script.batch_size or 0) / run.workers:
             ranks = [replace(laps, samples=[each] * len(laps.samples)) for laps in ranks]
         global_batch = sum(statistics.fmean(laps.samples) for laps in ranks)
@@ -90,6 +107,8 @@ class ScriptWorkload(Workload):
 def _suitable(runs: list[Contender], about: About) -> list[Contender]:
     """A script has one stock engine at most, and an asynchronous one needs servers."""
     own = [run for run in runs if not run.stock or run.backend == about.written_for]
+    if about.written_for == "one process":
+        return [run for run in own if run.mode == "sync" and not run.sync_batch_norm]
     if about.mode == "sync":
         return own
     changed = []

@@ -1,46 +1,50 @@
 """What each worker runs in place of the user's command: the same program, watched."""
 
+import os
 import sys
 import traceback
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from hvdgluon.drop_in.private import overlay
+from hvdgluon.drop_in.private.downloads import Downloads
 from hvdgluon.drop_in.replacements import DropIn
 from hvdgluon.drop_in.runner import Program
+from hvdgluon.drop_in.single.generators import EqualGenerators
+from hvdgluon.drop_in.single.start import SingleProcess
 from hvdgluon.hooks import when_imported
 from hvdgluon.launch.exits import exit_now
-from hvdgluon.tools.measure.script.protocol import Enough, Orders, Reporter
+from hvdgluon.launch.keeper import SCRATCH_VARIABLE
+from hvdgluon.tools.measure.script.protocol import ORDERS_VARIABLE, Enough, Orders, Reporter
 
 if TYPE_CHECKING:
     from hvdgluon.tools.measure.script.watcher import Watcher
 
-
-class _WatchedDropIn(DropIn):
-    def __init__(self, orders: Orders) -> None:
-        super().__init__()
-        self._orders = orders
-
-    def trainer_for_one_process(self) -> type | None:
-        from hvdgluon.drop_in.trainers import DropInHorovodTrainer
-
-        return DropInHorovodTrainer if self._orders.replaces == "all" else None
-
-    def before_local_update(self) -> None:
-        if self._orders.contender.workers > 1:
-            super().before_local_update()
+_SEED = "check"
 
 
 def main() -> None:
-    orders, reporter = Orders.from_env(), Reporter()
-    drop_in = _WatchedDropIn(orders)
+    orders, rank = Orders.from_env(), int(os.environ["HVDGLUON_RANK"])
+    # The ranks of a stock script read each other's files.
+    overlay.enter(f"{orders.run}/{rank if orders.replaces == 'all' else 'all'}")
+    del os.environ[ORDERS_VARIABLE]
+    reporter, single = Reporter(), None
+    if orders.replaces == "all" and orders.contender.workers > 1:
+        single = SingleProcess(rank, _SEED)
+    elif orders.replaces == "all":
+        EqualGenerators(_SEED)
+    drop_in = DropIn(single)
     watchers: list[Watcher] = []
+    folder = Path(os.environ[SCRATCH_VARIABLE]) / "downloads"
+    Downloads(folder, lambda: not any(watcher.updates for watcher in watchers))
 
     def start_watching() -> None:
         from hvdgluon.tools.measure.check.observer import Observer
+        from hvdgluon.tools.measure.check.weight_reader import WeightReader
         from hvdgluon.tools.measure.script.stopwatch import Stopwatch
 
-        watchers.append(
-            (Stopwatch if orders.task == "time" else Observer)(orders, reporter, drop_in)
-        )
+        kind = {"time": Stopwatch, "check": Observer, "weights": WeightReader}[orders.task]
+        watchers.append(kind(orders, reporter, drop_in))
 
     program = Program(sys.argv[1:])
     if orders.replaces != "nothing":

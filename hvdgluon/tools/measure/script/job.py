@@ -14,6 +14,7 @@ from typing import Any
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import run_job
 from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.keeper import SCRATCH_VARIABLE
 from hvdgluon.launch.python_command import split_command, under_module
 from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.contenders import job_of
@@ -49,12 +50,16 @@ def check_command(command: Sequence[str], cluster: Cluster | None) -> None:
 def watch(
     command: Sequence[str],
     orders: Orders,
+    scratch: Path,
     env: Mapping[str, str],
     cluster: Cluster | None,
     timeout: float | None,
     trace: Trace | None = None,
 ) -> Watched:
-    """Never raises for the script's own failure: the result's `error` holds the reason."""
+    """Never raises for the script's own failure: the result's `error` holds the reason.
+
+    `scratch` is a `scratch_folder`. The script's writes go there, and its downloads stay there.
+    """
     workers = orders.contender.workers
     watched, stop = Watched([[] for _ in range(workers)]), threading.Event()
     stopper = threading.Timer(_EXIT_SECONDS, stop.set)
@@ -68,7 +73,10 @@ def watch(
                 if (is_last or message.get("early")) and not stopper.ident:
                     stopper.start()
 
-    with tempfile.TemporaryDirectory(prefix="hvdgluon-watch-") as folder:
+    with tempfile.TemporaryDirectory(prefix="", dir=scratch) as folder:
+        orders = replace(orders, run=Path(folder).name)
+        # The servers import the script's modules, and write for real.
+        env = {**env, SCRATCH_VARIABLE: scratch.name, "PYTHONDONTWRITEBYTECODE": "1"}
         program = under_module(command, __package__ or "")
         job = job_of(orders.contender, program, Path(folder), {**env, **orders.as_env()}, cluster)
         job = replace(job, grace_seconds=0)

@@ -18,24 +18,27 @@ MOST_STEPS = 10_000
 
 @dataclass(frozen=True)
 class Orders:
-    task: Literal["time", "check"]
+    task: Literal["time", "check", "weights"]
     contender: Contender
     steps: int
     warm_up: int = 0
     replaces: Literal["nothing", "stock", "all"] = "stock"
-    """Which trainers become ours: "stock" is the drop-in runner, and "all" adds plain ones."""
+    """The drop-in runner serves "stock" scripts, and with "all" also splits a single process's."""
     straggler: float = 1
     keeps_trainer: bool = False
     """The contender's mode describes the script's own trainer, and is not to be applied."""
     seconds: float = 0
     """A check goes on past `steps` for this long."""
 
+    run: str = ""
+    """Names the folder that takes the script's writes."""
+
     def as_env(self) -> dict[str, str]:
         return {ORDERS_VARIABLE: json.dumps(asdict(self))}
 
     @staticmethod
     def from_env() -> "Orders":
-        found = json.loads(os.environ.pop(ORDERS_VARIABLE))
+        found = json.loads(os.environ[ORDERS_VARIABLE])
         return Orders(**found | {"contender": Contender(**found["contender"])})
 
 

@@ -2,25 +2,15 @@
 
 import ast
 import hashlib
-import inspect
 import linecache
 import os
 import sys
 import sysconfig
 from collections.abc import Iterator
 from functools import cache
-from types import FrameType
 from typing import Any
 
-from hvdgluon.drop_in.runner import is_users
-
-
-def users_frame() -> FrameType | None:
-    """The innermost one that is running."""
-    frame = inspect.currentframe()
-    while frame and not is_users(frame):
-        frame = frame.f_back
-    return frame
+from hvdgluon.drop_in.runner import users_frame
 
 
 def place_of_call(*endings: str) -> dict[str, Any]:

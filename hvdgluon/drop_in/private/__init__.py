@@ -1,0 +1,1 @@
+"""Private writes: a script changes files as it likes, and the user's stay as they are."""
