@@ -39,13 +39,17 @@ def finish() -> None:
         raise _errors.pop()
 
 
+def is_running_here() -> bool:
+    return threading.current_thread() is _thread
+
+
 def _finish_last_step() -> None:
     finish()
     waitall()  # raises for an operator of the step that has failed
 
 
 def _wait() -> None:
-    if not _idle.is_set() and threading.current_thread() is not _thread:
+    if not _idle.is_set() and not is_running_here():
         _idle.wait()
 
 

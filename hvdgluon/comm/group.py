@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -36,6 +36,7 @@ _LARGEST_SMALL_PAGE = 1 << 10
 _LARGEST_FINE_PAGE = 1 << 14
 _LARGEST_PAGE = 1 << 20
 _EXIT, _PAUSE = "exit", "pause"
+_OF_A_TRAINER = Flag.FOLLOWABLE | Flag.JOINED
 _LOADERS_JOIN = (
     ". If the script has no join(), this job has resumed with fewer samples left in the epoch than "
     "it has ranks: finish the epoch at the earlier size"
@@ -61,6 +62,8 @@ class Group:
         self.size = backend.size
         self.watchdog = watchdog
         self.members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()
+        self.followers: deque[Any] = deque(maxlen=4)
+        """The latest stock trainers, kept alive so that they can follow at the script's end."""
         self.open_joins = 0
         self.should_stop = False
         """Whether any rank had been sent SIGTERM at the latest collective call."""
@@ -95,7 +98,7 @@ class Group:
     def finish_queued_work(self) -> None:
         """Wait for the last step and for operators that communicate, so the engine is free."""
         background.finish()
-        if self.operator_sums.is_used:
+        if self.operator_sums.is_used and not background.is_running_here():
             self.operator_sums.finish()
 
     def exchange_headers(self, header: Header) -> list[Header]:
@@ -107,9 +110,7 @@ class Group:
             header = header._replace(flags=header.flags | Flag.STOP)
         if self.loading.orders:
             header = header._replace(data_order=self.loading.take_orders())
-        headers = self._exchange_once(header)
-        if self.operator_sums.is_used:
-            headers = self.operator_sums.serve(header, headers)
+        headers = self._exchange_with_steps(header)
         self.should_stop = any(other.flags & Flag.STOP for other in headers)
         active = [other for other in headers if not other.flags & Flag.JOINED]
         if len({other[:2] for other in active or headers}) > 1 or (
@@ -119,6 +120,24 @@ class Group:
         if orders := [other.data_order for other in headers if other.data_order]:
             self._compare_orders(orders, headers)
         return headers
+
+    def _exchange_with_steps(self, own: Header) -> list[Header]:
+        """A stock script has no join(), so a rank without batches follows from its next call."""
+        while True:
+            may_follow = not own.flags & _OF_A_TRAINER and not background.is_running_here()
+            may_follow = may_follow and any(trainer.may_follow() for trainer in self.followers)
+            header = own._replace(flags=own.flags | Flag.STOCK) if may_follow else own
+            headers = self._exchange_once(header)
+            if self.operator_sums.is_used:
+                headers = self.operator_sums.serve(header, headers)
+            steps = [other for other in headers if other.flags & Flag.FOLLOWABLE]
+            if len(steps) in (0, self.size) or not all(h.flags & Flag.STOCK for h in headers):
+                return headers
+            joined = Header("join", steps[0].subject, Flag.JOINED)
+            headers = [other if other.flags & Flag.FOLLOWABLE else joined for other in headers]
+            if not may_follow or len({step[:2] for step in steps}) > 1:
+                return headers
+            self.members[joined.subject].follow(headers)
 
     def _exchange_once(self, header: Header) -> list[Header]:
         if self._ended:
@@ -224,6 +243,10 @@ class Group:
                 f"{call}() needs the same type and shape on every rank, but got "
                 f"{by_rank(dict(enumerate(kinds)))}. Use allgather() for arrays that differ."
             )
+        return self.total(values, call)
+
+    def total(self, values: np.ndarray, call: str) -> np.ndarray:
+        """For ranks that know their arrays to have one type and shape."""
         if values.dtype != np.float32:  # the one type that both engines sum
             return np.asarray(np.sum(self.allgather(values, call), axis=0, dtype=_sum_type(values)))
         total = values.flatten()
@@ -323,7 +346,7 @@ def _sum_type(values: np.ndarray) -> np.dtype:
 
 
 def _describe(header: Header) -> str:
-    if header.flags & (Flag.FOLLOWABLE | Flag.JOINED):
+    if header.flags & _OF_A_TRAINER:
         return f"{header.call}() of trainer {header.subject}"
     return f"{header.call}({f'root {header.subject}' if header.subject else ''})"
 

@@ -57,6 +57,10 @@ class Flag:
     """What follows is an error's message, in place of a value."""
     FLOAT64 = 1 << 17
     """The type of the values that follow."""
+    KEEPS_SUM = 1 << 18
+    """The script reads the gradients after the step."""
+    STOCK = 1 << 19
+    """On a step: that of a stock script. On any other call: the rank could follow such a step."""
 
 
 class Header(NamedTuple):

@@ -4,9 +4,10 @@ import sys
 import traceback
 
 from hvdgluon.drop_in.replacements import DropIn
-from hvdgluon.drop_in.runner import Program, is_users
+from hvdgluon.drop_in.runner import Program
 from hvdgluon.drop_in.single.start import start
 from hvdgluon.errors import UsageError
+from hvdgluon.users_code import is_users
 
 
 def main() -> None:

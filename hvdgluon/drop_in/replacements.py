@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Any
 
 import hvdgluon
-from hvdgluon.drop_in.runner import is_users
 from hvdgluon.drop_in.single.start import SingleProcess
 from hvdgluon.hooks import replace, when_imported
 from hvdgluon.launch.outer_job import engine
+from hvdgluon.users_code import is_users
 
 
 class DropIn:
@@ -99,6 +99,7 @@ class DropIn:
     def _horovod_attribute(self, name: str) -> Any:
         if name.startswith("__") and name != "__all__":
             raise AttributeError(name)
+        import_module("mxnet")  # so that our own import does not pass for the script's
         import hvdgluon.horovod as hvd
         from hvdgluon.drop_in.trainers import DropInHorovodTrainer
 

@@ -1,17 +1,14 @@
 """Running a user's program in this process, as `python` would."""
 
 import importlib.util
-import inspect
 import os
 import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import ModuleType
 
 from hvdgluon.errors import UsageError
-
-_LIBRARIES = {"gluoncv", "gluonnlp", "horovod", "hvdgluon", "kvstore", "mxnet", "numpy"}
 
 
 class Program:
@@ -51,18 +48,3 @@ class Program:
         except SystemExit as request:
             if request.code not in (None, 0):
                 sys.exit(request.code)  # the job learns of a status only through sys.exit
-
-
-def is_users(frame: FrameType) -> bool:
-    """Whether the frame runs the user's own code, and not a library's."""
-    spec = frame.f_globals.get("__spec__")  # unlike __name__, it tells which module is __main__
-    package = spec.name.partition(".")[0] if spec else None
-    return package not in _LIBRARIES and package not in sys.stdlib_module_names
-
-
-def users_frame() -> FrameType | None:
-    """The innermost one that is running."""
-    frame = inspect.currentframe()
-    while frame and not is_users(frame):
-        frame = frame.f_back
-    return frame

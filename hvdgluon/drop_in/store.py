@@ -8,7 +8,8 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.job import init
 from hvdgluon.errors import UsageError
-from kvstore.native import local_store_handle
+from hvdgluon.tensors.rows import Rows, add_rows, read_rows
+from kvstore.native import local_store_handle, row_sparse
 
 
 class Store(mx.kv.KVStore):
@@ -81,7 +82,10 @@ class Store(mx.kv.KVStore):
                 "script pushes to the store. Launch it with --stock-servers instead of --drop-in."
             )
         first, *others = (part.as_nd_ndarray().as_in_context(mx.cpu()) for part in parts)
-        return self._job.allreduce(sum(others, first)).tostype(first.stype)
+        if first.stype != "row_sparse":
+            return self._job.allreduce(sum(others, first)).tostype(first.stype)
+        everyone = self._job.allgather([tuple(read_rows(part)) for part in (first, *others)])
+        return row_sparse(*add_rows([Rows(*rows) for own in everyone for rows in own]), first.shape)
 
 
 def _each_key(key: Any, value: Any, combine: Callable[[list[NDArray]], NDArray]) -> Any:

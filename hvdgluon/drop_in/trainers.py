@@ -5,8 +5,10 @@ from typing import Any
 from hvdgluon import horovod
 from hvdgluon.drop_in.store import Store
 from hvdgluon.errors import UsageError
+from hvdgluon.stock import StockCompatibleTrainer
+from hvdgluon.tensors.optimizers import show_store
 from hvdgluon.trainers.asynchronous.trainer import AsyncTrainer
-from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer, StockCompatibleTrainer
+from hvdgluon.trainers.synchronous.conventions import KVStoreTrainer
 
 
 class _ForUnchangedScript:
@@ -42,3 +44,4 @@ def build_on_store(
     else:
         trainer.__class__ = AsynchronousStoreTrainer
         trainer.__init__(params, optimizer, optimizer_params)
+    show_store(trainer, store)

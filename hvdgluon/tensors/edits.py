@@ -41,7 +41,8 @@ _watched: dict[int, tuple["EditLog", Parameter]] = {}
 
 
 class EditLog:
-    def __init__(self) -> None:
+    def __init__(self, watches_gradients: bool) -> None:
+        self._watches_gradients = watches_gradients
         self.is_paused = False
         """While the trainer itself works on the arrays."""
         self.has_read_gradients = False
@@ -56,6 +57,7 @@ class EditLog:
         self.release(parameter)
         gradients = parameter._grad or []
         weights = parameter._data if gradients and parameter._stype == "default" else []
+        gradients = gradients if self._watches_gradients else []
         self._arrays[parameter] = [*gradients, *weights]
         for arrays, subclass in ((gradients, _gradient_class), (weights, _weight_class)):
             for array in arrays:

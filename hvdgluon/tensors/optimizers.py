@@ -1,6 +1,6 @@
 """The state that Gluon's trainer, its optimizer and AMP keep outside their arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -76,3 +76,16 @@ def report_overflow(scaler: Any, overflowed: bool) -> None:
     """The scaler only moves by inspecting parameters, so show it one with the agreed verdict."""
     verdict = mx.nd.full((1,), float("inf") if overflowed else 0.0, ctx=mx.cpu())
     scaler.has_overflow([SimpleNamespace(_grad=[verdict])])
+
+
+def count_on_devices(optimizer: Optimizer, device_ids: Sequence[int]) -> None:
+    """Gluon's updaters count apart, and each goes on from the present counts."""
+    counts = optimizer._index_update_count
+    optimizer._all_index_update_counts = {number: dict(counts) for number in device_ids}
+    optimizer._set_current_context(device_ids[0])
+
+
+def show_store(trainer: Any, store: Any) -> None:
+    """Scripts read a trainer's rank and size from its store."""
+    trainer._kvstore, trainer._kv_initialized, trainer._distributed = store, True, True
+    trainer._update_on_kvstore, trainer._params_to_init = False, []

@@ -146,9 +146,10 @@ def mark_used(parameter: Parameter) -> None:
         weight._fresh_grad = False
 
 
-def mark_fresh(parameter: Parameter) -> None:
-    """As if backward had run on the first context."""
-    parameter._data[0]._fresh_grad = True
+def mark_fresh(parameter: Parameter, everywhere: bool = False) -> None:
+    """As if backward had run on the first context, or on all."""
+    for weight in parameter._data[: None if everywhere else 1]:
+        weight._fresh_grad = True
 
 
 def zero_gradients(parameter: Parameter) -> None:

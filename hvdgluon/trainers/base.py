@@ -49,6 +49,7 @@ class TrainerContext:
     optimizer: Optimizer
     stats: Stats
     skips_in_a_row: int = 0
+    keeps_stock_meaning: bool = False
     noise_seed: int | None = None
     """The same on all ranks, for an optimizer that draws random numbers."""
 
@@ -129,7 +130,15 @@ class BaseTrainer(gluon.Trainer, ABC):
         proxy, trainer_id = weakref.proxy(self), group.next_trainer_id()
         self._group, self._stats, self._data_seconds_before = group, stats, group.loading.seconds
         self._context = TrainerContext(
-            proxy, trainer_id, group, parameters, order, self.optimizer, stats
+            proxy,
+            trainer_id,
+            group,
+            parameters,
+            order,
+            self.optimizer,
+            stats,
+            0,
+            self._keeps_stock_meaning,
         )
         self._optimizer_state = OptimizerState(proxy, parameters, order)
         self._seed_rank = 0 if self._keeps_stock_meaning else group.rank
@@ -155,6 +164,9 @@ class BaseTrainer(gluon.Trainer, ABC):
         if not self._stepped_at:
             self._optimizer_state.note_first_use()
         self._take_step(sample_count, ignore_stale_grad)
+        self._note_batch()
+
+    def _note_batch(self) -> None:
         self._group.loading.loops.clear()
         self._batches, self._stepped_at = self._batches + 1, time.monotonic()
         if self._batches == 1:  # until now, equal seeds have given equal initial weights

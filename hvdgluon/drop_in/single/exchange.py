@@ -11,10 +11,10 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.group import Group
-from hvdgluon.drop_in.runner import users_frame
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.storage import codec
 from hvdgluon.tensors.arrays import classic
+from hvdgluon.users_code import users_frame
 from kvstore.native import as_ndarray
 
 _LARGE = 1024  # values of an array that travels as floats, at half the cost of its bytes

@@ -11,7 +11,10 @@ import sys
 import sysconfig
 import tempfile
 import threading
+from collections.abc import Iterator
 from contextlib import suppress
+from importlib import import_module
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from hvdgluon.drop_in.private import overlay
@@ -31,6 +34,7 @@ _CHANGES = {
     *("os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.link", "os.symlink", "os.truncate"),
     *("open", "os.system", "subprocess.Popen", "sqlite3.connect"),
 }
+_NEVER_WAITED_FOR = ("tempfile", "hvdgluon.comm.", "hvdgluon.launch.", "hvdgluon.tensors.")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
@@ -55,6 +59,8 @@ class SingleProcess:
             self.session.end()
 
     def _begin_session(self) -> None:
+        if any(module.startswith("hvdgluon.") for module in _modules_being_imported()):
+            self.before_engine()  # the script has imported a part of hvdgluon
         if self._generators.is_on:
             from hvdgluon.drop_in.single.session import Session
 
@@ -73,9 +79,7 @@ class FirstRank(SingleProcess):
 
     def finish(self, has_failed: bool) -> None:
         if self._generators.is_on and not has_failed:
-            from hvdgluon.comm.job import current_group
-
-            current_group()
+            _job().current_group()
             assert self.session
             print(f"hvdgluon: {self.session.summary()}", file=sys.stderr)
 
@@ -105,8 +109,7 @@ class FirstRank(SingleProcess):
             self._is_waiting = False
 
     def _wait(self) -> None:
-        from hvdgluon.comm.job import current_group, has_joined
-
+        has_joined, current_group = _job().has_joined, _job().current_group
         # The others join when they first have something to share.
         if has_joined() and current_group().watchdog.calls != self._calls_at_wait:
             current_group().let_others_pass()
@@ -145,10 +148,8 @@ class OtherRank(SingleProcess):
 
     def finish(self, has_failed: bool) -> None:
         """The first rank may be waiting for this one, and will usually fail in the same way."""
-        from hvdgluon.comm.job import current_group
-
         try:
-            group = current_group()
+            group = _job().current_group()
             if has_failed:
                 with suppress(HvdgluonError):
                     group.leave()
@@ -177,15 +178,27 @@ def start(source: str) -> FirstRank | OtherRank | None:
     return OtherRank(int(rank), seed) if int(rank) else FirstRank(seed, may_join_early)
 
 
-def _is_scripts_doing() -> bool:
-    """Not while a library is being imported, nor inside one of our own calls."""
+def _job() -> Any:
+    import_module("mxnet")  # before any module that the session needs is half imported
+    return import_module("hvdgluon.comm.job")
+
+
+def _frames() -> Iterator[tuple[str, FrameType]]:
     frame = inspect.currentframe()
     while frame:
-        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
-        is_import = code.co_name == "<module>" and module != "__main__"
-        if is_import and (code.co_filename.startswith(_INSTALLED) or module.startswith("hvdgluon")):
-            return False
-        if module.startswith(("hvdgluon.comm.", "hvdgluon.launch.", "hvdgluon.tensors.")):
-            return False
+        yield str(frame.f_globals.get("__name__")), frame
         frame = frame.f_back
-    return True
+
+
+def _modules_being_imported() -> dict[str, str]:
+    """With their files."""
+    bodies = ((name, f.f_code) for name, f in _frames() if f.f_code.co_name == "<module>")
+    return {name: code.co_filename for name, code in bodies if name != "__main__"}
+
+
+def _is_scripts_doing() -> bool:
+    """Not a library's import, a temporary file, or one of our own calls."""
+    importing = _modules_being_imported().items()
+    if any(path.startswith(_INSTALLED) or name.startswith("hvdgluon") for name, path in importing):
+        return False
+    return not any(name.startswith(_NEVER_WAITED_FOR) for name, _ in _frames())

@@ -1,12 +1,10 @@
 """Replacements for the two stock trainers, each with its meaning of `step`."""
 
-import os
 from typing import Any
 
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.errors import UsageError
-from hvdgluon.trainers.replicas import copy_from_root
 from hvdgluon.trainers.synchronous.decision import CountingTotals
 from hvdgluon.trainers.synchronous.trainer import Trainer
 
@@ -54,35 +52,3 @@ class KVStoreTrainer(Trainer):
     """
 
     _counting = CountingTotals()
-
-
-class StockCompatibleTrainer(Trainer):
-    """What a script may rely on if it was written for a stock trainer.
-
-    Deferred shapes and MXNet's generators are left to Gluon, so a seed gives the stock run. Each
-    rank keeps its own running statistics, and may clip its own gradient. Rank 0's
-    weights are copied again at the first step, as the stock kvstore does, so a script may load
-    weights on rank 0 alone until then.
-    """
-
-    _equalize = staticmethod(copy_from_root)
-    _keeps_stock_meaning = True
-    _has_copied_again = False
-
-    def allreduce_grads(self) -> None:
-        self._copy_again()
-        super().allreduce_grads()
-
-    def load_states(self, fname: str | os.PathLike, allow_pickle: bool = True) -> None:
-        """Also reads the pickles of the stock trainers, as the script has always done."""
-        super().load_states(fname, allow_pickle)
-
-    def _take_step(self, sample_count: float, ignore_stale_grad: bool) -> None:
-        self._copy_again()
-        super()._take_step(sample_count, ignore_stale_grad)
-
-    def _copy_again(self) -> None:
-        group = self._context.group
-        if not self._has_copied_again and not group.open_joins:  # a joined rank could not follow
-            copy_from_root(group, self._context.parameters, 0, self._call)
-        self._has_copied_again = True

@@ -65,6 +65,10 @@ class Counting:
         """What a rank would have passed, had rank 0 seen all of `total`."""
         return 0.0 if rank else total
 
+    def ranks_in_total(self, ranks: int) -> int:
+        """By what a stock trainer multiplies one rank's count."""
+        return ranks
+
 
 class CountingTotals(Counting):
     """step() takes the samples of all ranks."""
@@ -81,6 +85,9 @@ class CountingTotals(Counting):
 
     def share(self, total: float, rank: int) -> float:
         return total
+
+    def ranks_in_total(self, ranks: int) -> int:
+        return 1
 
 
 def total_samples(headers: Sequence[Header], counts: Sequence[float], counting: Counting) -> float:

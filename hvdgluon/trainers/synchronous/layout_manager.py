@@ -1,6 +1,7 @@
 """Keeps the flat buffer and the update strategy in step with parameters that may change."""
 
 import operator
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from mxnet.gluon import Parameter
 from hvdgluon.comm.headers import by_rank
 from hvdgluon.errors import JobError
 from hvdgluon.optim import attributes
-from hvdgluon.optim.settings import may_draw_random_numbers
+from hvdgluon.optim.settings import is_built_in, may_draw_random_numbers
 from hvdgluon.optim.state import Snapshot, States, map_arrays, snapshot_of
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.layout import spec_of
@@ -34,8 +35,8 @@ class LayoutManager:
         options: Options,
         accumulator: Accumulator,
         rest_of_net: Sequence[Parameter],
-        keeps_replicas_equal: bool,
     ) -> None:
+        keeps_replicas_equal = context.group.size > 1 and not context.keeps_stock_meaning
         self.trainable: list[int] = []
         """The parameters that take a gradient and have been initialised."""
         self.frozen: tuple[int, ...] = ()
@@ -49,7 +50,7 @@ class LayoutManager:
         self.averages_statistics = keeps_replicas_equal and bool(self.statistic_indices)
         self._strategy: UpdateStrategy | None = None
         self._rest_of_net = UseLog(rest_of_net if keeps_replicas_equal else ())
-        self._edited_steps = 0
+        self._edited_steps, self._has_warned = 0, False
         self._context = context
         self._options = options
         self._accumulator = accumulator
@@ -92,11 +93,9 @@ class LayoutManager:
             self.statistics.lay_out(call)
         self._weights_were_compared = True
         self._initializations = internals.initializations(context.parameters)
-        if (
-            group.size > 1
-            and context.noise_seed is None
-            and may_draw_random_numbers(context.optimizer)
-        ):
+        draws = may_draw_random_numbers(context.optimizer)
+        draws &= is_built_in(context.optimizer) or not context.keeps_stock_meaning
+        if group.size > 1 and context.noise_seed is None and draws:
             context.noise_seed = group.broadcast(draw_seed(), leader, call)
         self.lay_out()
         release_freed_memory()
@@ -111,8 +110,10 @@ class LayoutManager:
     def is_due_to_compare(self, has_written_weights: bool) -> bool:
         """Of a run of steps before which weights were written: the 1st, 2nd, 4th and so on."""
         self._edited_steps = self._edited_steps + 1 if has_written_weights else 0
-        period = self._options.check_drift
-        is_periodic = bool(period and self._context.stats.steps % period == 0)
+        context, period = self._context, self._options.check_drift
+        is_periodic = bool(period and context.stats.steps % period == 0)
+        if context.keeps_stock_meaning and context.group.size > 1:
+            is_periodic |= context.stats.steps in (1, 4, 16, 64) or context.stats.steps % 256 == 0
         return is_periodic or self._edited_steps.bit_count() == 1
 
     def lay_out(self) -> None:
@@ -180,11 +181,17 @@ class LayoutManager:
         for index, held in summaries.items():
             if len({summary.checksum for summary in held.values()}) > 1:
                 checksums = by_rank({rank: f"{s.checksum:08x}" for rank, s in held.items()})
-                raise JobError(
+                error = JobError(
                     f"The replicas have drifted: the ranks hold different values of "
                     f"{parameters[index].name} (checksums {checksums}). After loading, editing or "
                     "initialising weights, call hvdgluon.broadcast_parameters(params)."
                 )
+                if not self._context.keeps_stock_meaning or self._options.check_drift:
+                    raise error
+                # A stock script may part them on purpose, and average them later.
+                if not self._has_warned:
+                    warnings.warn(str(error), RuntimeWarning, stacklevel=2)
+                self._has_warned = True
         return summaries
 
     def _compare_rest_of_net(self, call: str) -> None:

@@ -49,6 +49,7 @@ class Step:
         parts = layouts, accumulator, optimizer_state, self._fingerprint, edits
         self._uneven = UnevenStep(context, *parts)
         self._pace = Pace(context)
+        self.keeps_sum = False
         self._may_send = True
         """Whether to send gradients along with the headers. Not while the ranks keep differing."""
 
@@ -83,6 +84,8 @@ class Step:
         accumulator, layouts = self._accumulator, self._layouts
         accumulator.close()
         flags = Flag.FOLLOWABLE | (Flag.WANTS_OVERLAP if self._pace.wants_overlap else Flag.NONE)
+        if self._context.keeps_stock_meaning and call == "step":
+            flags |= Flag.STOCK | (Flag.KEEPS_SUM if self.keeps_sum else Flag.NONE)
         if ignore_stale_grad:
             flags |= Flag.IGNORE_STALE
         if call != "allreduce_grads" and not accumulator.batches:
@@ -135,7 +138,7 @@ class Step:
         context = self._context
         return (
             self._pace.overlaps
-            and not context.skips_in_a_row
+            and not (context.skips_in_a_row or self.keeps_sum)
             and optimizers.loss_scaler(context.trainer) is None
             and self._optimizer_state.loaded is None
             and self._layouts.strategy.can_queue(param_indices)
@@ -186,6 +189,11 @@ class Step:
                 warnings.warn("Skipped an update in which no rank had samples.", RuntimeWarning, 2)
             strategy.buffer.clear(self._end_window())
             return False
+        if decision.flags & Flag.KEEPS_SUM and not decision.already_summed:
+            with self._group.watchdog.during(decision.call):
+                strategy.reduce(param_indices, decision.row_counts)
+            strategy.buffer.publish(param_indices)
+            decision = decision._replace(already_summed=True)
         scale = optimizers.gradient_scale(context.trainer) / sample_count
         agreed = decision.active[0], decision.flags, decision.already_summed, decision.row_counts
         update = Update(param_indices, scale, *agreed)

@@ -87,16 +87,16 @@ class Trainer(BaseTrainer):
         super().__init__(params, optimizer, optimizer_params, group, Stats(), common)
 
         context, parameters = self._context, self._context.parameters
-        keeps_replicas_equal = group.size > 1 and not self._keeps_stock_meaning
-        self._accumulator, self._edits = Accumulator(parameters, accumulate), EditLog()
+        self._accumulator = Accumulator(parameters, accumulate)
+        self._edits = EditLog(watches_gradients=not self._keeps_stock_meaning)
         self._layouts = layouts = LayoutManager(
-            context, options, self._accumulator, self._rest_of_net, keeps_replicas_equal
+            context, options, self._accumulator, self._rest_of_net
         )
         parts = (layouts, self._accumulator, self._optimizer_state, self._counting, self._edits)
         self._step = group.members[context.trainer_id] = Step(context, *parts)
         self._accumulator.set_grad_reqs()
         self._whole_net = [*parameters, *self._rest_of_net]
-        edits = self._edits if keeps_replicas_equal else None
+        edits = self._edits if group.size > 1 else None
         self._watch = ParameterWatch(
             layouts.watched, set(layouts.statistic_indices), accumulate > 1, edits
         )

@@ -15,6 +15,7 @@ from mxnet.ndarray import NDArray
 
 import hvdgluon as hg
 from hvdgluon.optim.settings import current_rate, hyperparameters
+from hvdgluon.stock import StockCompatibleTrainer
 from hvdgluon.tensors import watching
 from hvdgluon.tensors.optimizers import is_distributed
 from hvdgluon.tensors.parameters import is_initialized, storage_types
@@ -22,7 +23,6 @@ from hvdgluon.tools.measure.check.loss_terms import Terms
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.trainers.base import check_sample_count
 from hvdgluon.trainers.statistics import is_statistic
-from hvdgluon.trainers.synchronous.conventions import StockCompatibleTrainer
 
 _HOROVOD_MODULES = ("horovod.mxnet", "hvdgluon.horovod")
 

@@ -13,7 +13,7 @@ from hvdgluon.tools.measure.check.outcome import Outcome
 from hvdgluon.tools.measure.compare.settings import Script, Training
 from hvdgluon.tools.measure.contenders import Contender
 
-FORMAT = 1
+FORMAT = 2
 RESULTS_FILE = "results.json"
 REPORT_FILE = "report.html"
 _LARGEST = 1e100  # far above any figure, and products of a few such stay finite
@@ -113,7 +113,7 @@ def read_results(path: Path) -> Results:
     try:
         document = json.loads(path.read_bytes())
         version = document.pop("format")
-        if version == FORMAT:
+        if version in (1, FORMAT):  # format 1 lacks only the check's distance
             return _parsed(document, Results, "results")
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(

@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from hvdgluon.drop_in.private import overlay
 from hvdgluon.drop_in.private.downloads import Downloads
@@ -43,8 +43,8 @@ def main() -> None:
         from hvdgluon.tools.measure.check.weight_reader import WeightReader
         from hvdgluon.tools.measure.script.stopwatch import Stopwatch
 
-        kind = {"time": Stopwatch, "check": Observer, "weights": WeightReader}[orders.task]
-        watchers.append(kind(orders, reporter, drop_in))
+        kinds: Any = {"time": Stopwatch, "check": Observer, "weights": WeightReader}
+        watchers.append(kinds[orders.task](orders, reporter, drop_in))
 
     program = Program(sys.argv[1:])
     if orders.replaces != "nothing":

@@ -4,13 +4,11 @@ import ast
 import hashlib
 import linecache
 import os
-import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from hvdgluon.drop_in.runner import users_frame
+from hvdgluon.users_code import users_frame
 
 
 def place_of_call(*endings: str) -> dict[str, Any]:
@@ -25,19 +23,6 @@ def place_of_call(*endings: str) -> dict[str, Any]:
             arguments = [ast.unparse(part) for part in (*call.args, *call.keywords)]
             return place | {"function": name, "arguments": arguments}
     return place
-
-
-def users_files() -> list[str]:
-    """Of the modules that are loaded, those that are not installed."""
-    installed = (*sysconfig.get_paths().values(), sys.base_prefix + os.sep + "lib")
-    frame = users_frame()
-    found = {frame.f_code.co_filename} if frame else set()
-    for name, module in list(sys.modules.items()):
-        path = getattr(module, "__dict__", {}).get("__file__") or ""
-        ours = name.partition(".")[0] in ("hvdgluon", "kvstore")
-        if path.endswith(".py") and not ours and not path.startswith(installed):
-            found.add(path)
-    return sorted(found)
 
 
 def digest_of_files(paths: list[str]) -> str:

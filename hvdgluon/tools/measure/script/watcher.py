@@ -16,12 +16,14 @@ from hvdgluon.comm.job import has_joined
 from hvdgluon.drop_in.replacements import DropIn
 from hvdgluon.hooks import replace
 from hvdgluon.launch.exits import exit_now
+from hvdgluon.stock import StockCompatibleTrainer
 from hvdgluon.tensors.parameters import is_initialized
 from hvdgluon.tensors.watching import parameters_of
 from hvdgluon.tools.measure.script import sources
 from hvdgluon.tools.measure.script.protocol import About, Enough, Orders, Reporter
 from hvdgluon.tools.measure.script.samples import SampleCount
 from hvdgluon.trainers.base import BaseTrainer
+from hvdgluon.users_code import users_files
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -57,7 +59,8 @@ class Watcher(ABC):
         around(autograd, "backward", self._backward)
         around(NDArray, "backward", self._backward)
         around(mx.mod.Module, "update", self._refuse_module)
-        around(gluon.Trainer, "update", self._step)
+        for kind in (gluon.Trainer, StockCompatibleTrainer):
+            around(kind, "update", self._step)
         for kind in (gluon.Trainer, BaseTrainer):
             around(kind, "step", self._step)
 
@@ -95,7 +98,7 @@ class Watcher(ABC):
         mode = next((m for k, m in modes.items() if any(isinstance(t, k) for t in ours)), "sync")
         trained = {p for t in self.trainers for p in parameters_of(t) if p.grad_req != "null"}
         weights = list(filter(is_initialized, trained))
-        files = sources.users_files()
+        files = users_files()
         about = About(
             written_for or ("one process" if self.trainers else None),
             mode,

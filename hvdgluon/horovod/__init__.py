@@ -1,12 +1,11 @@
 """The API of `horovod.mxnet`, on any engine: `import hvdgluon.horovod as hvd`.
 
-The arguments and defaults are Horovod's. Horovod matches calls by name, and we match them by
-order, so `name`, `priority` and `prefix` change nothing.
+The arguments and defaults are Horovod's. `priority` and `prefix` change nothing.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -17,16 +16,33 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.devices import OwnDevices
-from hvdgluon.comm.headers import by_rank
-from hvdgluon.comm.job import array_like, current_group, current_job
-from hvdgluon.errors import JobError, UsageError
-from hvdgluon.storage.codec import Labelled, read
+from hvdgluon.comm.job import current_group, current_job
+from hvdgluon.errors import UsageError
+from hvdgluon.horovod.collectives import (
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+    allgather,
+    allreduce,
+    allreduce_,
+    alltoall,
+    broadcast,
+    broadcast_,
+    grouped_allgather,
+    grouped_allreduce,
+    grouped_allreduce_,
+    grouped_reducescatter,
+    reducescatter,
+)
+from hvdgluon.stock import StockCompatibleTrainer
+from hvdgluon.storage.codec import Labelled
 from hvdgluon.tensors.parameters import AroundDeferredInit
 from hvdgluon.trainers.broadcast import copy_parameters
 from hvdgluon.trainers.replicas import copy_from_root
 from hvdgluon.trainers.synchronous.conventions import (
     HorovodTrainer,
-    StockCompatibleTrainer,
     check_whole_job,
 )
 from kvstore import commands
@@ -44,37 +60,39 @@ __all__ = [
     "allgather_object",
     "allreduce",
     "allreduce_",
+    "alltoall",
     "broadcast",
     "broadcast_",
     "broadcast_object",
     "broadcast_parameters",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
+    "grouped_allgather",
     "grouped_allreduce",
     "grouped_allreduce_",
+    "grouped_reducescatter",
     "init",
     "is_initialized",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "rank",
+    "reducescatter",
+    "rocm_built",
     "shutdown",
     "size",
 ]
 
 
-class _Op(IntEnum):
-    """With Horovod's numbers, of which 2 is Adasum."""
-
-    AVERAGE = 0
-    SUM = 1
-    MIN = 3
-    MAX = 4
-    PRODUCT = 5
-
-
-Average, Sum, Min, Max, Product = _Op
-_FOLDS: dict[int, np.ufunc] = {Min: np.minimum, Max: np.maximum, Product: np.multiply}
 _initialized = False
 
 
@@ -83,6 +101,11 @@ class _LeftOutError(UsageError, AttributeError):
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("ProcessSet", "add_process_set", "remove_process_set"):
+        raise _LeftOutError(
+            f"hvdgluon has no process sets, so no hvd.{name}: its calls span the whole job. "
+            "Launch each group of ranks as a job of its own."
+        )
     raise _LeftOutError(
         f"hvdgluon does not provide hvd.{name}. Leave it out, or run the script on Horovod "
         f"itself. It provides: {', '.join(__all__)}."
@@ -139,81 +162,21 @@ def cross_size() -> int:
 global_process_set = SimpleNamespace(process_set_id=0, rank=rank, size=size, included=lambda: True)
 
 
-def allreduce(
-    tensor: NDArray,
-    average: bool | None = None,
-    name: str | None = None,
-    priority: int = 0,
-    prescale_factor: float = 1.0,
-    postscale_factor: float = 1.0,
-    process_set: Any = global_process_set,
-    op: int | None = None,
-) -> NDArray:
-    """The mean of all ranks' tensors, or what `op` names, as a new array."""
-    op, group = _choose_op(average, op), current_group()
-    values = _values(tensor, "allreduce", process_set)
-    scaled = values if prescale_factor == 1 else (values * prescale_factor).astype(values.dtype)
-    if op in _FOLDS:
-        total = _FOLDS[op].reduce(group.allgather(scaled, "allreduce"))
-    else:  # the mean of float16 values may be finite where their sum is not
-        total = group.allreduce(scaled.astype("float32") if scaled.dtype == "float16" else scaled)
-    divisor = group.size if op == Average else 1
-    if postscale_factor != divisor:
-        total = total * postscale_factor / divisor
-    return array_like(tensor, np.asarray(total, values.dtype))
+def gloo_built() -> bool:
+    return True
 
 
-def allreduce_(tensor: NDArray, *args: Any, **options: Any) -> NDArray:
-    """`allreduce`, in place."""
-    return _overwrite(tensor, allreduce(tensor, *args, **options))
+def nccl_built() -> int:
+    """0, because `allreduce_grads` leaves a sum, as Horovod's does without NCCL."""
+    return 0
 
 
-def grouped_allreduce(tensors: Sequence[NDArray], *args: Any, **options: Any) -> list[NDArray]:
-    return [allreduce(tensor, *args, **options) for tensor in tensors]
+def mpi_built() -> bool:
+    return False
 
 
-def grouped_allreduce_(tensors: Sequence[NDArray], *args: Any, **options: Any) -> list[NDArray]:
-    return [allreduce_(tensor, *args, **options) for tensor in tensors]
-
-
-def allgather(
-    tensor: NDArray,
-    name: str | None = None,
-    priority: int = 0,
-    process_set: Any = global_process_set,
-) -> NDArray:
-    """All ranks' tensors, joined on the first axis, whose length may differ."""
-    parts = current_group().allgather(np.atleast_1d(_values(tensor, "allgather", process_set)))
-    forms = {rank: f"{part.dtype} {part.shape}" for rank, part in enumerate(parts)}
-    if len({(part.dtype, part.shape[1:]) for part in parts}) > 1:
-        raise JobError(
-            "allgather() needs tensors that differ in the first axis at most, but got "
-            f"{by_rank(forms)}. Use allgather_object() for these."
-        )
-    return array_like(tensor, np.concatenate(parts))
-
-
-def broadcast(
-    tensor: NDArray,
-    root_rank: int,
-    name: str | None = None,
-    priority: int = 0,
-    process_set: Any = global_process_set,
-) -> NDArray:
-    """The root's tensor, as a new array."""
-    own = _values(tensor, "broadcast", process_set)
-    values = current_group().broadcast(own, root_rank)
-    if (values.dtype, values.shape) != (own.dtype, own.shape):
-        raise JobError(
-            f"broadcast() got {own.dtype} {own.shape} here and {values.dtype} {values.shape} on "
-            "the root. Use broadcast_object() where the ranks do not know the shape."
-        )
-    return array_like(tensor, values)
-
-
-def broadcast_(tensor: NDArray, root_rank: int, *args: Any, **options: Any) -> NDArray:
-    """`broadcast`, in place."""
-    return _overwrite(tensor, broadcast(tensor, root_rank, *args, **options))
+gloo_enabled = gloo_built
+mpi_enabled = mpi_threads_supported = ccl_built = cuda_built = ddl_built = rocm_built = mpi_built
 
 
 def broadcast_object(obj: Any, root_rank: int = 0, name: str | None = None) -> Any:
@@ -248,6 +211,14 @@ def broadcast_parameters(params: Any, root_rank: int = 0, prefix: str | None = N
 
 class DistributedTrainer(StockCompatibleTrainer, HorovodTrainer):
     """`step()` takes one rank's batch."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        # A subclass's own _allreduce_grads may read these.
+        given = inspect.signature(HorovodTrainer).bind(*args, **options).arguments
+        self._compression = given.get("compression") or Compression.none
+        self._prefix, self._num_groups = given.get("prefix") or "", given.get("num_groups", 0)
+        self._process_set = global_process_set
 
 
 class DistributedOptimizer(mx.optimizer.Optimizer):
@@ -312,35 +283,6 @@ class FP16Compressor(NoneCompressor):
 class Compression:
     none = NoneCompressor
     fp16 = FP16Compressor
-
-
-def _choose_op(average: bool | None, op: int | None) -> int:
-    if op is None:
-        return Average if average is None or average else Sum
-    if average is not None:
-        raise UsageError("Pass op or average, not both.")
-    if op not in list(_Op):
-        raise UsageError(
-            f"hvdgluon does not provide op={op!r} (Adasum is 2). "
-            "Use hvd.Average, Sum, Min, Max or Product."
-        )
-    return op
-
-
-def _values(tensor: Any, call: str, process_set: Any) -> np.ndarray:
-    check_whole_job(process_set)
-    if not isinstance(tensor, NDArray):
-        raise UsageError(
-            f"{call}() takes an NDArray, not a {type(tensor).__name__}. Wrap it in mx.nd.array(), "
-            "or use allgather_object()."
-        )
-    return read(tensor)
-
-
-def _overwrite(tensor: NDArray, values: NDArray) -> NDArray:
-    with mx.autograd.pause():
-        values.as_nd_ndarray().copyto(tensor.as_nd_ndarray())
-    return tensor
 
 
 def _object_codec() -> tuple[Callable[[Any], Any], Callable[[Any], Any]]:
