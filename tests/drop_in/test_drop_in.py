@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import horovod.mxnet as real_hvd
 import mxnet as mx
@@ -62,6 +63,46 @@ trainer.step(2)
 np.save(f"out-{hvd.rank()}", net[0].running_var.data().asnumpy())
 """
 
+KVSTORE_INSIDES = """
+import mxnet as mx
+from mxnet import gluon, nd
+store = mx.kv.create("dist_sync")
+weight = gluon.Parameter("w", shape=(1,))
+weight.initialize("ones")
+optimizer = mx.optimizer.SGD(0.5, learning_rate=1)
+trainer = gluon.Trainer([weight], optimizer, kvstore=store, update_on_kvstore=False)
+for _ in range(2):
+    with mx.autograd.record():
+        loss = weight.data() * (store.rank + 1)
+    loss.backward()
+    trainer.step(1)
+    assert weight.grad() == 3 == -trainer._updaters[0].states[0]
+    trainer._updaters[0].states[0][:] = 0
+assert weight.data() == -5 and trainer._kvstore.num_workers == 2
+
+store.init("table", nd.ones((2, 1)).tostype("row_sparse"))
+store.set_optimizer(mx.optimizer.SGD(learning_rate=1, wd=0.5))
+store.push("table", nd.sparse.row_sparse_array(([[0]], [1]), shape=(2, 1)))
+table = nd.sparse.zeros("row_sparse", (2, 1))
+store.row_sparse_pull("table", table, row_ids=nd.arange(2))
+assert table.asnumpy().tolist() == [[1], [0.5]]
+"""
+
+IMPORT_HOOK = """
+import importlib.util, sys
+class Finder:
+    def find_spec(self, name, path, target=None):
+        if name not in ("mxnet", "horovod"):
+            return None
+        sys.meta_path.remove(self)
+        try:
+            return importlib.util.find_spec(name)
+        finally:
+            sys.meta_path.insert(3, self)
+sys.meta_path.insert(0, Finder())
+"""
+APART = "--env", "HVDGLUON_SHARED_MEMORY=0"
+
 
 def run(folder, backend, *options, command=("train.py", "out")):
     words = ["hvdgluon", "run", "-n", "2", "--backend", backend, *options, "--", "python", *command]
@@ -118,12 +159,51 @@ def test_gluons_sync_batch_norm_spans_the_job(tmp_path):
     assert weights(tmp_path, "kvstore", "--drop-in") == pytest.approx(np.var([0, 2, 10, 12]))
 
 
-def test_a_plain_script_is_refused_with_the_three_lines(tmp_path):
-    write(tmp_path, "plain")
+@pytest.mark.parametrize(
+    "how", [["horovod"], ["horovod", "--drop-in"], ["kvstore", "--drop-in", *APART]]
+)
+def test_stock_programs_keep_their_meaning(how, tmp_path):
+    cases = Path(__file__).with_name("stock_cases.py")
+    done = run(tmp_path, *how, command=[cases])
+    assert done.stdout.count("passed") == 2 * cases.read_text().count("@case"), done.stderr
+
+
+def test_a_kvstore_scripts_store_states_and_sparse_rows(tmp_path):
+    (tmp_path / "train.py").write_text(KVSTORE_INSIDES)
     done = run(tmp_path, "horovod", "--drop-in")
-    assert done.returncode == 1 and "Traceback" not in done.stderr
-    for words in ("train.py:", "import hvdgluon as hg", "hg.Trainer(", "hg.DataLoader("):
-        assert words in done.stderr
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("backend", ["horovod", "kvstore"])
+@pytest.mark.parametrize("after_epoch", ["", "assert hvd.allreduce(nd.ones(1) * epoch) == epoch"])
+def test_shards_may_differ_by_a_batch(backend, after_epoch, tmp_path):
+    dataset = "dataset.take(32 - 8 * rank)"
+    ending = "\nif rank == 0:\n    assert trainer.stats['steps'] == 8"
+    write(tmp_path, "horovod", dataset=dataset, after_epoch=after_epoch + ending)
+    done = run(tmp_path, backend, "--drop-in")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_rank_that_leaves_long_before_the_others_ends_the_job(tmp_path):
+    write(tmp_path, "horovod", each="rank and i == 2 and sys.exit()")
+    assert "The script ended on rank 1" in run(tmp_path, "horovod", "--drop-in").stderr
+
+
+def test_replicas_that_part_are_reported(tmp_path):
+    write(tmp_path, "horovod", each="i == 6 and net[1].bias.data().__iadd__(rank)")
+    assert "The replicas have drifted" in run(tmp_path, "horovod", "--drop-in", *APART).stderr
+
+
+def test_names_that_never_match_end_the_job(tmp_path):
+    write(tmp_path, "horovod", before="hvd.allreduce(nd.ones(1), name=str(rank)).asnumpy()")
+    done = run(tmp_path, "horovod", "--drop-in", "--env", "HVDGLUON_TIMEOUT_SECONDS=5")
+    assert "different names (rank 0: ['0'], rank 1: ['1'])" in done.stderr
+
+
+def test_another_import_hook_does_not_recurse(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(IMPORT_HOOK)
+    write(tmp_path, "horovod")
+    assert weights(tmp_path, "horovod", "--drop-in", "--env", f"PYTHONPATH={tmp_path}").any()
 
 
 @pytest.mark.parametrize(("kind", "backend"), [("horovod", "kvstore"), ("kvstore", "horovod")])
@@ -209,9 +289,9 @@ def test_the_collective_calls_give_what_horovod_gives():
 
 
 def test_what_is_left_out_is_refused_by_name():
-    assert not hasattr(hvd, "alltoall")
+    assert not hasattr(hvd, "start_timeline")
     for name, call in {
-        "alltoall": lambda: hvd.alltoall(mx.nd.ones(2)),
+        "process sets": lambda: hvd.add_process_set([0]),
         "Adasum": lambda: hvd.allreduce(mx.nd.ones(2), op=real_hvd.Adasum),
         "process_set": lambda: hvd.allgather(mx.nd.ones(2), process_set=real_hvd.ProcessSet([0])),
         "comm": lambda: hvd.init([0, 1]),

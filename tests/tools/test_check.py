@@ -249,7 +249,7 @@ def test_it_says_when_it_cannot_tell_and_what_it_saw(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "status", "words"),
     [
-        ("plain", {}, 0, "loader = hg.DataLoader"),
+        ("plain", {}, 0, "Split over 2 workers: hybridsequential0"),
         ("plain", {"epochs": 0}, 1, "ended without a step"),
         ("async", {}, 0, "an update of its own"),
         (

@@ -145,16 +145,18 @@ def _with_open_gates(parameters: Sequence[Parameter]) -> Iterator[None]:
         for parameter in parameters:
             arrays = parameter._data if parameter._grad and parameter._stype == "default" else ()
             for array in map(classic, arrays):
-                if np.abs(values := array.copy().asnumpy()).max() < _TINY_WEIGHT:
+                if np.abs((values := array.copy()).asnumpy()).max() < _TINY_WEIGHT:
                     saved.append((array, values))
-                    fan_in = math.prod(array.shape[1:])
-                    array[:] = noise.uniform(-1, 1, array.shape) / math.sqrt(fan_in)
+                    other = noise.uniform(-1, 1, array.shape) / math.sqrt(
+                        math.prod(array.shape[1:])
+                    )
+                    mx.nd.array(other, dtype=array.dtype).copyto(array)
     try:
         yield
     finally:
         with mx.autograd.pause():
             for array, values in saved:
-                array[:] = values
+                values.copyto(array)
 
 
 def _is_no_part(whole: _Outputs, part: _Outputs) -> bool:
