@@ -24,32 +24,31 @@ def run(command, script, folder):
     (folder / "train.py").write_text(script)
     done = subprocess.run(command, shell=True, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_works(command, tmp_path):
     output = run(command, SCRIPT, tmp_path)
     if command.startswith("hvdgluon check"):
-        assert "The update has the right size" in output
+        assert re.search(r"Two workers end \d\.\de-0[5-9] from its weights", output)
     elif command.startswith("hvdgluon compare"):
         assert "Fastest: hvdgluon-" in output
     elif "train.py" in command:
-        assert output.count("loss 0.0000") == (2 if "-n 2" in command else 1)
+        assert output.count("loss 0.0000") == 1 and "Split over 2 workers: dense0" in output
     else:
         assert "Servers needed: 40" in output
 
 
-def test_undoing_the_diff_gives_a_plain_gluon_script(tmp_path):
-    script, removed = SCRIPT, ""
-    for line in blocks("diff")[0].splitlines():
-        if line.startswith("-"):
-            removed = line[1:]
-        else:
-            assert script.count(line[1:]) == 1
-            script, removed = script.replace(line[1:], removed), ""
-    assert "hg" not in script
-    assert run("python train.py", script, tmp_path) == "loss 0.0000\n"
+@pytest.mark.parametrize("backend", ["horovod", "kvstore"])
+def test_the_diff_ports_the_script(backend, tmp_path):
+    (_, imports), *changes = ((line[0], line[1:]) for line in blocks("diff")[0].splitlines())
+    script = f"{imports}\n{SCRIPT}"
+    for (_, old), (_, new) in zip(changes[::2], changes[1::2], strict=True):
+        assert script.count(old) == 1
+        script = script.replace(old, new)
+    command = f"hvdgluon run -n 2 --backend {backend} -- python train.py"
+    assert "hvdgluon" not in SCRIPT and run(command, script, tmp_path).count("loss 0.0000") == 2
 
 
 def test_links_lead_to_files_and_headings():

@@ -82,8 +82,9 @@ class Trial:
         if not all(fits) or not any(place for places in fits for place in places):
             return MIXES
         places = tuple(each[0] for each in fits)
-        pairs = zip(whole[1], places, strict=True)
-        if max(map(len, fits)) > 1 or not any(p and _rows_differ(a, p, length) for a, p in pairs):
+        outputs = zip(places, whole[1], parts[0], strict=True)
+        is_clear = any(place and _is_clear(place, length, *both) for place, *both in outputs)
+        if max(map(len, fits)) > 1 or not is_clear:
             return UNCLEAR
         squeezes = any(a.ndim != b.ndim for a, b in zip(whole[1], parts[1], strict=True))
         return Plan(axes, places, 1 + squeezes)
@@ -143,7 +144,8 @@ def _with_open_gates(parameters: Sequence[Parameter]) -> Iterator[None]:
     noise, saved = np.random.RandomState(0), []
     with mx.autograd.pause():
         for parameter in parameters:
-            arrays = parameter._data if parameter._grad and parameter._stype == "default" else ()
+            is_factor = parameter._grad and not parameter.name.endswith(("bias", "beta"))
+            arrays = parameter._data if is_factor and parameter._stype == "default" else ()
             for array in map(classic, arrays):
                 if np.abs((values := array.copy()).asnumpy()).max() < _TINY_WEIGHT:
                     saved.append((array, values))
@@ -180,16 +182,20 @@ def _places(length: int, whole: np.ndarray, rest: np.ndarray, first: np.ndarray)
     return found
 
 
-def _rows_differ(whole: np.ndarray, place: Place, length: int) -> bool:
-    rows = whole.reshape(place.fold(whole.shape, length) or ()).astype(np.float64)
-    return bool(np.abs(rows[:, :1] - rows).max() > 10 * _tolerance(whole))
+def _is_clear(place: Place, length: int, whole: np.ndarray, rest: np.ndarray) -> bool:
+    """Whether the samples' rows differ by far more than the part and the whole do."""
+    rows = whole.reshape(place.fold(whole.shape, length) or ())
+    spread = np.ptp(rows.astype(np.float64) if rows.dtype.kind != "f" else rows, axis=1).max()
+    return bool(spread > max(100 * _gap(rows[:, 1:], rest), _tolerance(whole) / 10))
+
+
+def _gap(expected: np.ndarray, got: np.ndarray) -> float:
+    dtype = np.promote_types(got.dtype, np.float32)
+    return np.abs(np.subtract(expected, got.reshape(expected.shape), dtype=dtype)).max(initial=0)
 
 
 def _is_close(expected: np.ndarray, got: np.ndarray, whole: np.ndarray) -> bool:
-    if expected.size != got.size:
-        return False
-    gaps = np.abs(expected.ravel().astype(np.float64) - got.ravel())
-    return bool(gaps.max(initial=0) <= _tolerance(whole))
+    return expected.size == got.size and bool(_gap(expected, got) <= _tolerance(whole))
 
 
 def _tolerance(whole: np.ndarray) -> float:
