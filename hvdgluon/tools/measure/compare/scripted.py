@@ -55,12 +55,14 @@ class ScriptWorkload(Workload):
             counting = f"{script.samples or script.batch_size} an update for {whose}, as given"
         elif counting:
             counting += ". --samples or --batch-size gives another count"
+        # Format 1 has such a script's times with every worker running all of it.
+        way = "-split" if about.written_for == "one process" else ""
         script = replace(script, written_for=about.written_for, device=about.device)
         return Results(
             None,
             about.parameters,
             checked_steps=0,
-            fingerprint=about.sources,
+            fingerprint=about.sources and about.sources + way,
             notes=notes,
             script=replace(script, counting=counting),
             check=outcome,
