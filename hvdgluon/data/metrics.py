@@ -133,12 +133,13 @@ def _merged(metric: Any, snapshots: list[State], merge: Merge | None) -> Any:
         )
     elif merge is None:
         why = f"it adds {', '.join(added)} to its base class" if added else "its class is unknown"
+        lines = _merge_lines(sent, added if rule and rule.is_coco else None)
         raise UsageError(
             f"reduce_metric cannot tell how to merge a {type(metric).__name__}: {why}. Pass a "
             "function that adds one rank's metric into the total, such as:\n"
             "    def merge(total, other):\n"
-            "        total.sum_metric += other.sum_metric  # and so for each of its counts\n"
-            "    reduce_metric(metric, merge=merge)"
+            + "".join(f"        {line}\n" for line in lines)
+            + "    reduce_metric(metric, merge=merge)"
         )
     else:
         total = _fold(metric, sent, merge)
@@ -155,6 +156,23 @@ def _merged(metric: Any, snapshots: list[State], merge: Merge | None) -> Any:
             for i, member in enumerate(members)
         ]
     return total
+
+
+def _merge_lines(sent: list[State], names: list[str] | None) -> list[str]:
+    """The body of a merge for the sums, and for whatever else differs between the ranks."""
+    lines = []
+    for name in sorted(set(sent[0]).intersection(*sent, sent[0] if names is None else names)):
+        kind, value = sent[0][name]
+        is_sum = name.endswith(("sum_metric", "num_inst")) and kind == "value"
+        if not is_sum and len({repr(attributes[name]) for attributes in sent}) == 1:
+            continue
+        if kind in ("list", "tuple") or isinstance(value, _ADDABLE):
+            lines.append(f"total.{name} += other.{name}")
+        elif kind in ("set", "frozenset"):
+            lines.append(f"total.{name} |= other.{name}")
+        else:
+            lines.append(f"...  # Combine total.{name} with other.{name}.")
+    return lines or ["...  # Add other's counts to total's."]
 
 
 def _fold(metric: Any, sent: list[State], merge: Merge) -> Any:
@@ -217,6 +235,7 @@ def _holds_function(value: Any) -> bool:
     return isinstance(value, dict) and any(map(callable, value.values()))
 
 
+_ADDABLE = (int, float, np.number, np.ndarray, mx.nd.NDArray)
 _CONTAINERS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "dict": dict}
 
 

@@ -128,10 +128,8 @@ class OptimizerState:
         return states
 
     def _settings(self) -> dict[str, Any]:
-        with warnings.catch_warnings():
-            warnings.simplefilter(
-                "ignore"
-            )  # of attributes that cannot be saved: a save will say so
+        with warnings.catch_warnings():  # of attributes that cannot be saved: a save will say so
+            warnings.simplefilter("ignore")
             optimizer = attributes.capture(
                 self._trainer.optimizer, (*settings.NOT_STATE, "rescale_grad")
             )

@@ -106,9 +106,7 @@ class IndependentTrainer(BaseTrainer, Generic[Store]):
             self._share_own_model()
 
     def _resume_grad_req(self, parameter: gluon.Parameter, grad_req: str | None) -> None:
-        if (
-            grad_req and parameter.grad_req != "null"
-        ):  # the shared model has no place for a thawed one
+        if grad_req and parameter.grad_req != "null":  # the shared model cannot thaw one
             parameter.grad_req = grad_req
 
     @abstractmethod
