@@ -9,7 +9,7 @@ import argparse
 import statistics
 from contextlib import closing
 
-from hvdgluon.tools.measure.bench.live_job import LiveJob
+from hvdgluon.tools.measure.bench.contenders import start
 from hvdgluon.tools.measure.bench.settings import Settings
 from hvdgluon.tools.measure.bench.training import plan_workloads
 from hvdgluon.tools.measure.bench.turns import spread
@@ -20,10 +20,10 @@ NAMES = ("sync-kvstore", "sync-horovod", "sync-shared", "async", "easgd", "redis
 
 
 def measure(name: str, workload: dict, settings: Settings, delay: float) -> float:
-    """Samples a second, in a new job: a frozen Redis primary would lose its lease."""
+    """Samples a second, in a new job."""
     contender = CONTENDERS[name if name == "floor" else f"hvdgluon-{name.removeprefix('sync-')}"]
     turn = {"do": "run", "straggler_seconds": delay}
-    with closing(LiveJob(contender, settings)) as job:
+    with closing(start(contender, settings)) as job:
         job.ask(workload)
         warm_up = job.ask(turn | {"steps": settings.warm_up})[0]["seconds"]
         if name.startswith("sync"):  # all must stop at the same step

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from hvdgluon.launch.lab import Lab
+from hvdgluon.launch.lab.network import Lab
 
 PORT = 2222
 SSHD = shutil.which("sshd", path="/usr/sbin:/usr/bin")
@@ -65,7 +65,7 @@ def ssh_lab(hosts: int, folder: Path, env: Mapping[str, str]) -> Iterator[SshLab
         f"SetEnv {settings}\n"
     )
     os.makedirs("/run/sshd", exist_ok=True)  # sshd insists on this empty folder
-    with contextlib.closing(Lab(hosts, None)) as lab, contextlib.ExitStack() as running:
+    with contextlib.closing(Lab(hosts)) as lab, contextlib.ExitStack() as running:
         servers = []
         for host in lab.hosts:
             log = folder / f"sshd-{host.address}.log"

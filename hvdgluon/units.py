@@ -104,6 +104,30 @@ def parse_seconds(text: str, *, zero: bool = False) -> float:
     raise UsageError(f"{text!r} is not a time from 1ns to 1e9s. Give one such as 50ms or 1.2s.")
 
 
+def parse_delay(text: str) -> float:
+    return parse_seconds(text, zero=True)
+
+
+def parse_loss(text: str) -> float:
+    """A share. A bare 0.1 could be a share or a percentage, so it needs its sign."""
+    number, unit = _split(text)
+    if number is not None and (unit in ("%", "percent") or (not number and not unit)):
+        return float(number / 100)
+    if number is not None and not unit:
+        as_share = f", or {100 * number:g}% if it is a share" * (number < 1)
+        raise UsageError(f"{text!r} is ambiguous. Write {number:g}%{as_share}.")
+    raise UsageError(f"{text!r} is not a share of the packets. Give one such as 0.1%.")
+
+
+def format_delay(seconds: float) -> str:
+    """Such as `20ms`. `parse_delay` reads it back."""
+    return f"{1000 * seconds:g}ms"
+
+
+def format_share(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
 def parse_price(text: str) -> float:
     """For one hour, in any currency."""
     number, unit = _split(text.strip().lstrip(_CURRENCIES))

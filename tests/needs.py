@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from hvdgluon.launch import lab
+from hvdgluon.launch.lab import network
 
 
 def missing(reason):
@@ -15,7 +15,7 @@ def missing(reason):
 
 def need_lab():
     try:
-        lab.check_available()
+        network.check_available()
     except ValueError as error:
         missing(str(error))
 

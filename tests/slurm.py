@@ -14,7 +14,7 @@ import pytest
 from needs import missing, need_lab
 from paths import TESTS
 
-from hvdgluon.launch.lab import Lab
+from hvdgluon.launch.lab.network import Lab
 
 NODES = ("n1", "n2")  # no name server or hosts file knows them
 
@@ -131,7 +131,7 @@ def private_slurm(separate_hosts=False, cpus=8, kill_wait=10):
     with contextlib.ExitStack() as stack:
         # Not pytest's folder: the path of a Unix socket must be short.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-")))
-        lab = stack.enter_context(contextlib.closing(Lab(2, None)))
+        lab = stack.enter_context(contextlib.closing(Lab(2)))
         stack.callback(_end_processes_in, lab)
         slurm = Slurm(lab, folder, separate_hosts)
         addresses = [host.address if separate_hosts else "127.0.0.1" for host in lab.hosts]

@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
-from hvdgluon.cli.compare import BANDWIDTH_HELP, lab_bandwidth
+from hvdgluon.cli import lab
 from hvdgluon.errors import UsageError, require_at_least
+from hvdgluon.launch.lab.link import Link
 from hvdgluon.tools.lists import parse_counts, split_names
 from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
+from hvdgluon.tools.outputs import check_writable
 
 
 def bench(
@@ -31,7 +33,10 @@ def bench(
     shape: Annotated[
         str | None, typer.Option(help="A sample's shape. Default: one that suits the model.")
     ] = None,
-    bandwidth: Annotated[str | None, typer.Option(help=BANDWIDTH_HELP)] = None,
+    bandwidth: lab.Bandwidth = None,
+    latency: lab.Latency = None,
+    jitter: lab.Jitter = None,
+    loss: lab.Loss = None,
     load_ms: Annotated[
         float, typer.Option(help="Milliseconds of data loading: a sleep before each batch.")
     ] = 0,
@@ -71,8 +76,10 @@ def bench(
     from hvdgluon.tools.measure.bench.sweep import run_sweep
     from hvdgluon.tools.measure.bench.training import choose_baselines, plan_workloads, run_cases
 
-    link = lab_bandwidth(bandwidth)
-    settings = Settings(workers, rounds, steps, seconds, warm_up, timeout, link, load_ms, wait)
+    link = lab.checked(Link.read(bandwidth=bandwidth, latency=latency, jitter=jitter, loss=loss))
+    settings = Settings(
+        workers, rounds, steps, seconds, warm_up, timeout, load_ms=load_ms, wait=wait, **vars(link)
+    )
     names = split_names("--contenders", contenders)
     server_counts = list(dict.fromkeys(parse_counts("--servers", servers)))
     if memory is None:
@@ -80,7 +87,7 @@ def bench(
     else:
         require_at_least("--memory", memory, 1)
     if json:
-        report.check_writable(json)
+        check_writable(json, option="--json")
 
     if sweep:
         changed = (model, optimizer, load_ms, wait) != ("mlp", "sgd", 0, "all")

@@ -9,6 +9,7 @@ import typer
 from hvdgluon.cli import hosts as on
 from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.launch.keeper import scratch_folder
+from hvdgluon.tools.outputs import check_writable, write_whole
 
 
 def check(
@@ -21,9 +22,15 @@ def check(
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(help="Updates to watch. [default: 6, or as many as fit in 2 seconds]"),
+        typer.Option(help="Watch at least this many updates. [default: 6 to 512, as needed]"),
     ] = None,
-    timeout: Annotated[float, typer.Option(metavar="SECONDS", help="For each run.")] = 600,
+    patch: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write the mends that held, for `patch -p1`."),
+    ] = None,
+    timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For each stretch of a run.")
+    ] = 600,
     json: Annotated[bool, typer.Option("--json", help="Print JSON instead.")] = False,
     launcher: on.LauncherName = None,
     hosts: on.Hosts = None,
@@ -36,7 +43,7 @@ def check(
 
     Example: hvdgluon check -- python train.py
     """
-    from hvdgluon.tools.measure.check.runs import check_script
+    from hvdgluon.tools.measure.check.runs import Check
     from hvdgluon.tools.measure.script.job import check_command
     from hvdgluon.tools.measure.script.protocol import MOST_STEPS
 
@@ -46,10 +53,14 @@ def check(
         raise UsageError(f"--steps must be from 1 to {MOST_STEPS:,}, not {steps}.")
     cluster = on.cluster_of(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
     check_command(command, cluster)
+    if not timeout > 0:
+        raise UsageError(f"--timeout must be a positive number of seconds, not {timeout}.")
+    if patch:
+        check_writable(patch, option="--patch")
     with scratch_folder() as scratch:
-        outcome, _ = check_script(
-            command, Path(scratch), workers=workers, steps=steps, cluster=cluster, timeout=timeout
-        )
+        outcome, _ = Check(command, Path(scratch), workers, steps, cluster, timeout).run()
+    if patch:
+        write_whole((outcome.patch or "").encode("latin-1"), patch, option="--patch")
     if json:
         print(json_text.dumps(outcome.as_json(), indent=2))
     else:

@@ -10,11 +10,19 @@ from typing import Annotated, Any
 import typer
 
 from hvdgluon.cli import hosts as on
+from hvdgluon.cli import lab
 from hvdgluon.cli.run import TracePath
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.lists import parse_counts, split_names
 
-BANDWIDTH_HELP = "Give each process a host of its own behind a link of this rate, such as 100Mbit."
+_HOST_OPTIONS = (
+    "--launcher",
+    "-H",
+    "--ssh-options",
+    "--remote-python",
+    "--interface",
+    "--sync-dst-dir",
+)
 _MODEL_DEFAULTS: dict[str, Any] = {
     "model": "mlp",
     "data": "digits",
@@ -23,20 +31,6 @@ _MODEL_DEFAULTS: dict[str, Any] = {
     "learning_rate": 0.03,
     "seed": 0,
 }
-
-
-def lab_bandwidth(text: str | None) -> float | None:
-    """Bits a second. A lab that cannot start is one error here, and not a failure in every row."""
-    if text is None:
-        return None
-    from hvdgluon.launch.lab import check_available
-    from hvdgluon.launch.spec import JobSpec
-    from hvdgluon.units import parse_bandwidth
-
-    bandwidth = parse_bandwidth(text)
-    JobSpec(["python"], 1, bandwidth=bandwidth)  # raises if no link can have this rate
-    check_available()
-    return bandwidth
 
 
 def _unwind_on_hangup() -> None:
@@ -75,9 +69,10 @@ def compare(
     ] = None,
     workers: Annotated[str, typer.Option(help="Comma list of worker counts, such as 1,2,4.")] = "2",
     servers: Annotated[str, typer.Option(help="Comma list of server counts.")] = "1",
-    bandwidth: Annotated[
-        str | None, typer.Option(help=f"{BANDWIDTH_HELP} A comma list; none is loopback.")
-    ] = None,
+    bandwidth: lab.Bandwidth = None,
+    latency: lab.Latency = None,
+    jitter: lab.Jitter = None,
+    loss: lab.Loss = None,
     modes: Annotated[
         str,
         typer.Option(
@@ -109,7 +104,7 @@ def compare(
         int | None, typer.Option(help="Fixes the initial weights and the batches. [default: 0]")
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(help="A script's updates to time. [default: 30]")
+        int | None, typer.Option(help="The fewest of a script's updates to time. [default: 30]")
     ] = None,
     warm_up: Annotated[
         int | None, typer.Option(help="A script's updates before those. [default: 5]")
@@ -119,7 +114,19 @@ def compare(
         typer.Option(help="One worker's samples in an update of a script. [default: counted]"),
     ] = None,
     timeout: Annotated[
-        float | None, typer.Option(help="Seconds after which a run counts as failed.")
+        float | None,
+        typer.Option(
+            help="Seconds that a run's start or turn may take. [default: 600 for a script]"
+        ),
+    ] = None,
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="For more turns, while the leader is unclear.")
+    ] = 30,
+    memory: Annotated[
+        float | None,
+        typer.Option(
+            metavar="GB", help="For the runs that are alive together. [default: half the free]"
+        ),
     ] = None,
     out: Annotated[Path, typer.Option(help="Folder for results.json and report.html.")] = Path(
         "results"
@@ -137,10 +144,13 @@ def compare(
 ) -> None:
     """Run your script, or a built-in model, in each setting, and say which suits it.
 
+    The options of the links take comma lists, in which `none` leaves a property out.
+
     Example: hvdgluon compare --workers 2,4 -- python train.py
     """
     from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload, defaults_of
     from hvdgluon.tools.measure.compare.comparison import run_comparison
+    from hvdgluon.tools.measure.compare.heats import Limits
     from hvdgluon.tools.measure.compare.progress import shown_progress
     from hvdgluon.tools.measure.compare.results import REPORT_FILE, RESULTS_FILE
     from hvdgluon.tools.measure.compare.scripted import ScriptWorkload
@@ -163,13 +173,16 @@ def compare(
         of_model = defaults_of(model) | of_model
         of_model |= _given(learning_rate=of_model.pop("lr", None))
         workload = partial(BuiltInWorkload, Training(**_MODEL_DEFAULTS | of_model | common))
-    links = split_names("--bandwidth", bandwidth) or ["none"]
+    limits = Limits(budget, memory)
+    links = lab.links_of(bandwidth=bandwidth, latency=latency, jitter=jitter, loss=loss)
     reach = (launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir)
-    cluster = on.cluster_of(*reach, in_lab=any(link.lower() != "none" for link in links))
+    cluster = on.cluster_of(*reach, in_lab=any(link.texts for link in links))
+    typed = zip(_HOST_OPTIONS, reach, strict=True)
+    host_options = [word for flag, value in typed if value is not None for word in (flag, value)]
     runs = plan_runs(
         parse_counts("--workers", workers),
         parse_counts("--servers", servers),
-        [None if link.lower() == "none" else lab_bandwidth(link) for link in links],
+        links,
         parse_modes(split_names("--modes", modes)),
         stock=stock,
         cluster=cluster,
@@ -177,11 +190,12 @@ def compare(
     )
     _unwind_on_hangup()
     with shown_progress(1 if command else (_MODEL_DEFAULTS | of_model)["epochs"]) as observer:
+        chosen = workload(runs, cluster, timeout, host_options)
         results = run_comparison(
-            workload(runs, cluster, timeout), out, fresh=fresh, observer=observer, trace=trace
+            chosen, out, limits=limits, fresh=fresh, observer=observer, trace=trace
         )
+    typer.echo(f"Wrote {out / RESULTS_FILE} and {out / REPORT_FILE}")
     print_table(results)
-    typer.echo(f"\nWrote {out / RESULTS_FILE} and {out / REPORT_FILE}")
     # A stock trainer's failure is a finding of the comparison; any other is its own failure.
     if any(run.error and not run.stock for run in results.runs):
         raise typer.Exit(1)

@@ -12,7 +12,14 @@ import typer
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.lists import parse_counts
 from hvdgluon.tools.planner.tables import Tables
-from hvdgluon.units import parse_bandwidth, parse_count, parse_price, parse_rate, parse_seconds
+from hvdgluon.units import (
+    parse_bandwidth,
+    parse_count,
+    parse_delay,
+    parse_price,
+    parse_rate,
+    parse_seconds,
+)
 
 Value = TypeVar("Value")
 
@@ -84,10 +91,10 @@ def plan(
     rows = _read("--touched-rows", touched_rows, parse_count)
     width = _read("--row-width", row_width, parse_count)
     optional: dict[str, Any] = {
-        "data_seconds": _read("--data-time", data_time, _parse_delay),
+        "data_seconds": _read("--data-time", data_time, parse_delay),
         "largest_layer": share,
         "fabric": _read("--fabric", fabric, _parse_link),
-        "latency": _read("--latency", latency, _parse_delay),
+        "latency": _read("--latency", latency, parse_delay),
         "sum_rate": _read("--sum-rate", sum_rate, parse_rate),
         "update_rate": _read("--update-rate", update_rate, parse_rate),
     }
@@ -156,10 +163,6 @@ def _read(option: str, text: str | None, parse: Callable[[str], Value]) -> Value
         return None if text is None else parse(text)
     except UsageError as error:
         raise UsageError(f"{option}: {error}") from None
-
-
-def _parse_delay(text: str) -> float:
-    return parse_seconds(text, zero=True)
 
 
 def _parse_share(text: str) -> float:

@@ -11,17 +11,18 @@ from typing import Annotated, cast
 import typer
 
 from hvdgluon.cli import hosts as on
+from hvdgluon.cli import lab
 from hvdgluon.drop_in.private.overlay import new_scratch
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, run_job, slurm
 from hvdgluon.launch.cluster import DEFAULT_WAIT_SECONDS, Cluster
+from hvdgluon.launch.lab.link import Link
 from hvdgluon.launch.outer_job import ALONE_HINT, outer_job
 from hvdgluon.launch.plan import describe_placement
 from hvdgluon.launch.python_command import under_module
 from hvdgluon.launch.spec import Backend
 from hvdgluon.launch.trace.file import open_trace
 from hvdgluon.launch.trace.timeline import Trace
-from hvdgluon.units import parse_bandwidth
 
 # Options after the command's first word are the command's own, with or without `--`.
 COMMAND_TAKES_THE_REST = {"allow_interspersed_args": False}
@@ -95,13 +96,10 @@ def run(
     timeout: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="End the job after this long.")
     ] = None,
-    bandwidth: Annotated[
-        str | None,
-        typer.Option(
-            metavar="RATE",
-            help="Make each worker and server a host behind a link of this rate, such as 100Mbit.",
-        ),
-    ] = None,
+    bandwidth: lab.Bandwidth = None,
+    latency: lab.Latency = None,
+    jitter: lab.Jitter = None,
+    loss: lab.Loss = None,
     trace: TracePath = None,
     max_restarts: MaxRestarts = None,
     grace: Grace = None,
@@ -124,9 +122,10 @@ def run(
 
     Example: hvdgluon run -n 4 --backend kvstore -s 2 -- python train.py
     """
+    link = Link.read(bandwidth=bandwidth, latency=latency, jitter=jitter, loss=loss)
     cluster = on.cluster_of(
         *(launcher, hosts, ssh_options, remote_python, interface, sync_dst_dir),
-        in_lab=bandwidth is not None,
+        in_lab=bool(link.texts),
         nodes=on.nodes_of(nodes, node_rank, master),
         min_workers=min_workers,
         discovery_script=host_discovery_script,
@@ -143,7 +142,7 @@ def run(
         env=_parse_variables("--env", [_with_own_value(setting) for setting in env or []], "=")
         | (new_scratch() if drop_in else {}),
         pin_cores=pin,
-        bandwidth=None if bandwidth is None else parse_bandwidth(bandwidth),
+        **vars(link),
         max_restarts=max_restarts,
         grace_seconds=grace,
         cluster=cluster,

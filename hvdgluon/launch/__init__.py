@@ -1,7 +1,7 @@
 """Starting and supervising jobs. Nothing here imports MXNet.
 
 A `JobSpec` is placed (`placement`), each place becomes a process description (`processes`), and
-the `supervisor` runs those until all workers finish or something fails. With a bandwidth, the
+the `supervisor` runs those until all workers finish or something fails. With a link, the
 processes run on the hosts of a `lab`; with a `Cluster`, on `remote` hosts.
 """
 

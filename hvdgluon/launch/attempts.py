@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from hvdgluon.errors import HvdgluonError, UsageError
+from hvdgluon.launch.channel import SOCKET_VARIABLE, Channel
 from hvdgluon.launch.cluster import Cluster, Nodes
 from hvdgluon.launch.elastic import HostPool
 from hvdgluon.launch.failures import (
@@ -40,6 +41,7 @@ def run_job(
     timeout: float | None = None,
     stop: threading.Event | None = None,
     trace: Trace | None = None,
+    channel: Channel | None = None,
 ) -> None:
     """Run a job to its end, from any thread.
 
@@ -47,12 +49,15 @@ def run_job(
     terminal. Raises `ProcessFailedError` for a failure with no restart left, and `JobTimeoutError`
     after `timeout` seconds in all. Setting `stop` sends the workers SIGTERM, and raises
     `JobStoppedError` once they have left or their grace is over. No process outlives the call.
-    `trace` gets the spans of every attempt.
+    `trace` gets the spans of every attempt. The ranks can connect to `channel`, on any host.
     """
     if timeout is not None and not timeout > 0:
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
     limits = Limits(timeout or math.inf, time.monotonic(), stop or threading.Event(), spec.grace)
     cluster, lines = spec.cluster, Output(output)
+    if channel:
+        lines.channel = channel
+        spec = replace(spec, env={**spec.env, SOCKET_VARIABLE: channel.address})
     if cluster and cluster.nodes and cluster.nodes.rank:
         serve_as_node(spec, cluster, cluster.nodes, lines, limits.stop)
         return

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
+from hvdgluon.launch.channel import Channel
 from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.trace.timeline import Timeline
 
@@ -55,6 +56,7 @@ class Output:
 
     def __init__(self, receive: Callable[[str], None] | None) -> None:
         self.timeline: Timeline | None = None
+        self.channel: Channel | None = None
         self._receive = receive
         self._on_terminal = receive is None and sys.stderr.isatty()
         self._progress = ""

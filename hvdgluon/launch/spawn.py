@@ -13,8 +13,8 @@ import cloudpickle
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import spawned
 from hvdgluon.launch.attempts import run_job
+from hvdgluon.launch.lab.link import Link
 from hvdgluon.launch.spec import Backend, JobSpec
-from hvdgluon.units import parse_bandwidth
 
 Result = TypeVar("Result")
 
@@ -30,6 +30,9 @@ def spawn(
     timeout: float | None = None,
     stock_servers: bool = False,
     bandwidth: str | float | None = None,
+    latency: str | float | None = None,
+    jitter: str | float | None = None,
+    loss: str | float | None = None,
     _lab_hosts: Sequence[int] | None = None,
 ) -> list[Result]:
     """Run `fn(*args)` on every rank of a new job, and return the results in rank order.
@@ -38,8 +41,10 @@ def spawn(
     from a notebook. If a rank raises or dies, or `timeout` seconds pass, the whole job ends and
     this raises a `JobError` with that rank's last lines.
 
-    `bandwidth`, such as "100Mbit" or a number of bits a second, runs the job in the network lab.
+    Any of `bandwidth`, `latency`, `jitter` and `loss` runs the job in the network lab. Give texts
+    such as "100Mbit", "20ms" and "0.1%", or numbers: bits a second, seconds, and a share.
     """
+    link = Link.read(bandwidth=bandwidth, latency=latency, jitter=jitter, loss=loss)
     call = _pickle_call(fn, args)
     search_path = [os.path.abspath(entry) for entry in sys.path]
     # Servers import the module that defines a user's optimizer, so they need the path too.
@@ -56,8 +61,8 @@ def spawn(
             stock_servers,
             env=env or {},
             server_env={} if "PYTHONPATH" in (env or {}) else server_env,
-            bandwidth=parse_bandwidth(bandwidth) if isinstance(bandwidth, str) else bandwidth,
             lab_hosts=_lab_hosts,
+            **vars(link),
         )
         run_job(spec, timeout=timeout)
         return [_load_result(folder, rank) for rank in range(workers)]

@@ -9,16 +9,13 @@ from typing import Literal, get_args
 
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.cluster import Cluster
-from hvdgluon.units import format_bandwidth
+from hvdgluon.launch.lab.link import Link
 
 Backend = Literal["horovod", "kvstore", "local"]
 
 GRACE_VARIABLE = "HVDGLUON_GRACE_SECONDS"
 DEFAULT_GRACE_SECONDS = 30.0
 MOST_PROCESSES = 4096
-
-# Bits a second. On slower links the engines time out while they connect.
-_SLOWEST_LINK, _FASTEST_LINK = 1e5, 1e12
 
 
 @dataclass(frozen=True)
@@ -28,9 +25,10 @@ class JobSpec:
     `backend="local"` is one plain process. `servers` (default 1) and `stock_servers` belong to
     the kvstore. `env` reaches every process; `worker_env` and `server_env` override it by role.
 
-    `bandwidth`, in bits a second, runs the job in the network lab, where each worker and server is
-    a host behind a link of that rate. `lab_hosts` groups the workers instead: `(2, 1)` puts ranks
-    0 and 1 on one host and rank 2 on another. Without `bandwidth`, its links are not shaped.
+    Any of `bandwidth`, `latency`, `jitter` and `loss` runs the job in the network lab, where each
+    worker and server is a host behind such a `Link`. `lab_hosts` groups the workers instead:
+    `(2, 1)` puts ranks 0 and 1 on one host and rank 2 on another. Outside the lab,
+    `separate_hosts` only tells each worker that it is alone on its host.
 
     A failed job starts again up to `max_restarts` times, and `restart_count` numbers
     the attempts. Workers that are asked to stop have `grace_seconds` to save.
@@ -50,7 +48,11 @@ class JobSpec:
     server_env: Mapping[str, str] = field(default_factory=dict)
     pin_cores: bool = True
     bandwidth: float | None = None
+    latency: float = 0
+    jitter: float = 0
+    loss: float = 0
     lab_hosts: Sequence[int] | None = None
+    separate_hosts: bool = False
     max_restarts: int = 0
     restart_count: int = 0
     grace_seconds: float | None = None
@@ -81,14 +83,13 @@ class JobSpec:
             _check_variables(variables)
         _check_count("restarts", self.max_restarts, least=0)
         _check_grace(self._requested_grace)
-        if self.bandwidth is not None:
-            _check_bandwidth(self.bandwidth)
+        Link.of(self)  # which checks it
         if self.lab_hosts is not None:
             _check_lab_hosts(self.lab_hosts, self.workers)
         if self.port is not None and self.port not in range(1, 1 << 16):
             raise UsageError(f"The port must be from 1 to 65535, not {self.port!r}.")
         if self.cluster is not None and self.in_lab:
-            raise UsageError("The network lab runs on this machine. Leave out --bandwidth or -H.")
+            raise UsageError("The network lab runs on this machine. Leave out its options, or -H.")
         if self.cluster is not None:
             _check_cluster(self.cluster, self.workers)
 
@@ -106,7 +107,7 @@ class JobSpec:
 
     @property
     def in_lab(self) -> bool:
-        return self.bandwidth is not None or self.lab_hosts is not None
+        return bool(Link.of(self).texts) or self.lab_hosts is not None
 
     @property
     def server_count(self) -> int:
@@ -157,19 +158,6 @@ def _check_grace(seconds: float | str) -> None:
         f"The grace period (--grace, or {GRACE_VARIABLE}) must be 0 or more seconds, "
         f"not {seconds!r}."
     )
-
-
-def _check_bandwidth(bandwidth: float) -> None:
-    if not isinstance(bandwidth, int | float):
-        raise UsageError(
-            f"The bandwidth must be a number of bits a second, not {bandwidth!r}. "
-            "Read text with hvdgluon.units.parse_bandwidth()."
-        )
-    if not _SLOWEST_LINK <= bandwidth <= _FASTEST_LINK:
-        raise UsageError(
-            f"The network lab has no links of {format_bandwidth(bandwidth)}. Choose a bandwidth "
-            f"from {format_bandwidth(_SLOWEST_LINK)} to {format_bandwidth(_FASTEST_LINK)}."
-        )
 
 
 def _check_lab_hosts(lab_hosts: Sequence[int], workers: int) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet.base import _LIB, check_call
 from mxnet.gluon import Block, Parameter, Trainer
 from mxnet.ndarray import NDArray, register
@@ -43,51 +44,53 @@ def listen_to_operators(listener: Listener, hook: Callable[..., Any] = replace) 
     return hook(register, "_imperative_invoke", invoke_and_tell)
 
 
+def operators_of(symbol: mx.sym.Symbol) -> Iterator[tuple[str, dict[str, str]]]:
+    for node in json.loads(symbol.tojson())["nodes"]:
+        yield node["op"], node.get("attrs", {})
+
+
 def hybridized_operators(net: Block) -> Iterator[tuple[str, dict[str, str]]]:
     """The name and attributes of each operator in the graphs that `net` has built."""
     if graph := getattr(net, "_cached_graph", None):
-        for node in json.loads(graph[1].tojson())["nodes"]:
-            yield node["op"], node.get("attrs", {})
+        yield from operators_of(graph[1])
     for child in net._children.values():
         yield from hybridized_operators(child)
 
 
-def untransformed_dataset(loader: mx.gluon.data.DataLoader) -> Any:
-    dataset = loader._dataset
-    while isinstance(dataset, mx.gluon.data.dataset._LazyTransformDataset):
-        dataset = dataset._data
-    return dataset
+def under_wrappers(dataset: Any, indices: list[Any]) -> tuple[Any, list[Any]]:
+    """The data set under Gluon's transforms, filters and shards, and the indices there."""
+    kinds = mx.gluon.data.dataset
+    while True:
+        if isinstance(dataset, kinds._LazyTransformDataset):
+            dataset = dataset._data
+        elif isinstance(dataset, kinds._SampledDataset | kinds._FilteredDataset):
+            dataset, indices = dataset._dataset, [dataset._indices[index] for index in indices]
+        else:
+            return dataset, indices
 
 
-def loss_weight(loss: mx.gluon.loss.Loss) -> float:
-    return 1.0 if loss._weight is None else abs(float(loss._weight))
+def dataset_of(loader: mx.gluon.data.DataLoader) -> Any:
+    return getattr(loader, "_dataset", None)
+
+
+def batch_sampler_of(loader: mx.gluon.data.DataLoader) -> Any:
+    return loader._batch_sampler
+
+
+def columns_of(dataset: Any) -> list[Any] | None:
+    """The sequences that hold a data set's samples, if it only looks them up."""
+    if type(dataset) is mx.gluon.data.ArrayDataset:
+        return dataset._data
+    plain = dataset._data if type(dataset) is mx.gluon.data.SimpleDataset else dataset
+    return [plain] if isinstance(plain, list | tuple | np.ndarray | NDArray) else None
+
+
+FETCHES = (
+    (mx.gluon.data.dataloader._MultiWorkerIter, "__next__"),
+    (mx.io.DataIter, "__next__"),
+)
+"""The methods by which a script asks for a batch, apart from those of a sampler."""
 
 
 def parameters_of(trainer: Trainer) -> list[Parameter]:
     return trainer._params
-
-
-def is_learnable(parameter: Parameter) -> bool:
-    """False for constants and running statistics, and true for a frozen weight."""
-    return parameter._differentiable
-
-
-def distributed_store(trainer: Trainer) -> Any:
-    """The store of a stock trainer that has taken a step, if it spans the job."""
-    store = trainer._kvstore
-    return store if store and ("dist" in store.type or store.type == "horovod") else None
-
-
-def updates_on_servers(trainer: Trainer) -> bool:
-    return bool(distributed_store(trainer) and trainer._update_on_kvstore)
-
-
-def is_stock_horovod(trainer: Trainer) -> bool:
-    return hasattr(trainer, "_average_in_framework")
-
-
-def scale_of_the_mean(trainer: Trainer) -> float:
-    """The trainer's rescale_grad, without the factor by which Horovod makes a mean of a sum."""
-    if getattr(trainer, "_average_in_framework", False):
-        return trainer._scale * trainer._process_set.size() / trainer._gradient_predivide_factor
-    return trainer._scale

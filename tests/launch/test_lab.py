@@ -16,8 +16,9 @@ import pytest
 import hvdgluon as hg
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, ProcessFailedError, run_job
-from hvdgluon.launch.lab import Lab, check_available
+from hvdgluon.launch.lab.link import Link
 from hvdgluon.launch.lab.namespace import find_tool
+from hvdgluon.launch.lab.network import Lab, check_available
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
 TIMEOUT = 150
@@ -113,7 +114,7 @@ def test_both_ends_of_each_link_are_shaped_and_no_route_leads_out(bandwidth):
         command = [find_tool(tool), "-json", subject]
         return json.loads(namespace.call(lambda: subprocess.check_output(command)))
 
-    with contextlib.closing(Lab(2, bandwidth)) as lab:
+    with contextlib.closing(Lab(2, Link(bandwidth))) as lab:
         for address, namespace in lab.namespaces.items():
             queues = [queue for queue in show(namespace, "tc", "qdisc") if queue["kind"] == "tbf"]
             links = 2 if address == lab.hub.address else 1

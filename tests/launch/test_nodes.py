@@ -23,7 +23,7 @@ from needs import need_lab
 from paths import TESTS
 from traces import read_trace
 
-from hvdgluon.launch.lab import Lab
+from hvdgluon.launch.lab.network import Lab
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
 
@@ -34,7 +34,7 @@ SLEEP = ["sh", "-c", "echo $$; exec sleep 170"]
 @pytest.fixture
 def lab():
     need_lab()
-    with contextlib.closing(Lab(2, None)) as lab:
+    with contextlib.closing(Lab(2)) as lab:
         yield lab
 
 

@@ -17,7 +17,7 @@ from needs import missing, need_lab
 from paths import TESTS
 
 import hvdgluon as hg
-from hvdgluon.launch.lab import Lab
+from hvdgluon.launch.lab.network import Lab
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(180), pytest.mark.xdist_group("slurm")]
 
@@ -193,7 +193,7 @@ def test_mpirun_from_a_third_host_keeps_the_promise(slurm, tmp_path):
 def test_ranks_with_torchruns_variables_keep_the_promise(tmp_path):
     """Rank 0 starts last, its port is taken, and its host maps its own name to loopback."""
     need_lab()
-    with contextlib.closing(Lab(2, None)) as lab, contextlib.ExitStack() as stack:
+    with contextlib.closing(Lab(2)) as lab, contextlib.ExitStack() as stack:
         first, second = (lab.namespaces[host.address] for host in lab.hosts)
         stack.enter_context(first.call(lambda: socket.create_server(("", 29500))))
 

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
+from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, LiveJob
 from typer.testing import CliRunner
 
 from hvdgluon.cli.application import app
 from hvdgluon.errors import UsageError
 from hvdgluon.tools.measure.bench.contenders import choose_trainers
-from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, LiveJob
 from hvdgluon.tools.measure.bench.memory import measure_memory
 from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 from hvdgluon.tools.measure.bench.training import summarize

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import needs
 import pytest
+from hvdgluon.tools.measure.compare.workspace import Workspace
 from paths import SAMPLES
 from rich.console import Console
 
@@ -26,7 +27,6 @@ from hvdgluon.tools.measure.compare.settings import (
 )
 from hvdgluon.tools.measure.compare.table import print_table
 from hvdgluon.tools.measure.compare.workload import ProgressListener
-from hvdgluon.tools.measure.compare.workspace import Workspace
 
 SAMPLE = SAMPLES / "results-1.json"
 ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]

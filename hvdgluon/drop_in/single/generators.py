@@ -13,7 +13,7 @@ from hvdgluon.hooks import replace, when_imported
 class EqualGenerators:
     """`seed` is the same on all ranks, and stands in for the system's entropy."""
 
-    def __init__(self, seed: str) -> None:
+    def __init__(self, seed: str, seeds_mxnet: bool = True) -> None:
         self.is_on = True
         self.mxnet_seed = 0
         """The latest. MXNet's state cannot be read."""
@@ -23,7 +23,8 @@ class EqualGenerators:
         replace(random.Random, "seed", self._seed_instance)
         replace(random, "seed", self._seed_python)
         when_imported("numpy", self._seed_numpy)
-        when_imported("mxnet", self._seed_mxnet)
+        if seeds_mxnet:
+            when_imported("mxnet", self._seed_mxnet)
 
     def _entropy(self) -> int | None:
         """By the line that asks, since a library may ask on one rank alone."""

@@ -32,7 +32,7 @@ class Namespace:
             self.descriptor = _in_new_thread(create)
         except PermissionError as error:
             raise UsageError(
-                "The network lab (--bandwidth) needs the right to make network namespaces: "
+                "The network lab needs the right to make network namespaces: "
                 "CAP_SYS_ADMIN and CAP_NET_ADMIN. Run it as root, or under "
                 "`unshare --user --map-root-user`. Start a container with "
                 "`--cap-add SYS_ADMIN --cap-add NET_ADMIN`."
@@ -83,7 +83,7 @@ def find_tool(name: str) -> str:
     program = shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
     if program is None:
         raise UsageError(
-            f"The network lab (--bandwidth) needs the `{name}` command. "
+            f"The network lab needs the `{name}` command. "
             "Install iproute2, for example: apt-get install iproute2"
         )
     return program

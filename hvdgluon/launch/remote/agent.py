@@ -15,10 +15,12 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.launch import slurm
+from hvdgluon.launch.channel import SOCKET_VARIABLE, Channel, Forwarder
 from hvdgluon.launch.child import STOP_SECONDS, Child, end_children, poll_children, start_children
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Slot, divide_this_hosts_cores
@@ -59,7 +61,8 @@ class Launcher:
         self.has_gone = threading.Event()
         self.outcome: Message | None = None
         """The launcher's last message. To a node it says how the whole job has ended."""
-        self._writing = writing
+        self.forwarder: Forwarder | None = None
+        self._writing, self._sending = writing, threading.Lock()
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(reading, silence_seconds), daemon=True).start()
 
@@ -70,7 +73,7 @@ class Launcher:
 
     def send(self, kind: str, **fields: Any) -> None:
         data = encode(kind, **fields)
-        with suppress(OSError):  # the launcher has gone, as the reading side is about to say
+        with self._sending, suppress(OSError):  # the reading side tells if the launcher has gone
             while data:
                 data = data[os.write(self._writing, data) :]
 
@@ -92,6 +95,11 @@ class Launcher:
                 for message in filter(None, map(decode, lines)):
                     if message["kind"] == "outcome":
                         self.outcome = message
+                    elif message["kind"] == "data" and self.forwarder:  # the ranks are waiting
+                        self.forwarder.write(message["connection"], message["data"])
+                    elif message["kind"] == "signal":
+                        if self.forwarder:
+                            self.forwarder.channel.signal(message["number"])
                     else:
                         self._inbox.put(message)
         self.has_gone.set()
@@ -175,6 +183,8 @@ class Agent:
     def close(self) -> None:
         with closing(self._rendezvous):
             end_children(self._children)
+        if self.launcher.forwarder:
+            self.launcher.forwarder.channel.close()
 
     def locate(
         self,
@@ -212,6 +222,11 @@ class Agent:
         # No login activates the environment, yet `python` should be the one that has hvdgluon.
         path = [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
         os.environ["PATH"] = os.pathsep.join(path)
+        if SOCKET_VARIABLE in spec["env"]:
+            forwarder = Forwarder(Channel(), partial(self.launcher.send, "data"))
+            self.launcher.forwarder = forwarder
+            spec["env"][SOCKET_VARIABLE] = forwarder.channel.address
+            threading.Thread(target=forwarder.accept, daemon=True).start()
         self.start_slots(JobSpec(**spec), slots, variables, columns)
 
     def start_slots(

@@ -2,9 +2,11 @@
 
 import threading
 from collections import deque
+from functools import partial
 from typing import Any
 
 from hvdgluon.errors import JobError, UsageError
+from hvdgluon.launch.channel import Forwarder
 from hvdgluon.launch.failures import HOST_LOST, HostUnreachableError, quote_lines
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
@@ -33,6 +35,9 @@ class AgentLink:
         self._complaints: deque[str] = deque(maxlen=_COMPLAINTS_KEPT)
         self._splitter, self._unfinished = LineSplitter(), b""
         self._sending, self._ended = threading.Lock(), threading.Event()
+        if output.channel:
+            self._forwarder = Forwarder(output.channel, partial(self.send, "data"))
+            output.channel.other_hosts.append(lambda number: self.send("signal", number=number))
         # In a thread, because a slow reader of the job's output can block the launcher.
         self._heart = threading.Thread(target=self._beat, daemon=True)
         self._heart.start()
@@ -127,6 +132,8 @@ class AgentLink:
             child = self.children[message["slot"]]
             child.last_lines = (child.last_lines + message["lines"])[-_COMPLAINTS_KEPT:]
             self._output.show_lines(child.slot, message["lines"], message["is_stderr"])
+        elif kind == "data":
+            self._forwarder.write(message["connection"], message["data"])
         elif kind == "spans":
             slot = self.children[message["slot"]].slot
             self._output.add_spans(slot, message["lines"], self.clock_offset)

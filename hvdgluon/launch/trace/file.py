@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ class TraceFile:
         self.cut_processes = 0
         self._is_new = not os.path.lexists(path)
         self._has_begun = False
+        self._writing = threading.Lock()  # jobs that take turns share the file
         self._failure: OSError | None = None
         try:
             # Not emptied yet: a mistake in the command must not cost the trace before.
@@ -36,9 +38,10 @@ class TraceFile:
 
     def write(self, events: list[str]) -> None:
         if events:
-            text = ("," if self._has_begun else "[") + "\n" + ",\n".join(events)
-            self.room -= len(text)
-            self._append(text)
+            with self._writing:
+                text = ("," if self._has_begun else "[") + "\n" + ",\n".join(events)
+                self.room -= len(text)
+                self._append(text)
 
     def close(self, has_failed: bool) -> str | None:
         """Returns what to tell the user. A failure before any span leaves the path as it was."""

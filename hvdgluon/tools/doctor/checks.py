@@ -12,7 +12,8 @@ from pathlib import Path
 
 from hvdgluon.comm.shared_memory import FOLDER
 from hvdgluon.errors import HvdgluonError
-from hvdgluon.launch import JobSpec, lab, run_job
+from hvdgluon.launch import JobSpec, run_job
+from hvdgluon.launch.lab import network
 from hvdgluon.launch.spec import Backend
 from hvdgluon.tensors.kernel_build import load_kernel
 from hvdgluon.tools.doctor.diagnosis import Diagnosis
@@ -55,7 +56,10 @@ def examine() -> Iterator[Diagnosis]:
     yield _program("ssh", "-V", "--launcher ssh", "openssh-client")
     yield _program("mpirun", "--version", "--launcher mpi", "openmpi-bin")
     yield _attempt(
-        "network lab", lab.check_available, "namespaces and shaped links", "Nothing else needs it."
+        "network lab",
+        network.check_available,
+        "namespaces and shaped links",
+        "Nothing else needs it.",
     )
     for engine in _ENGINE_CURES:
         needs = ("MXNet", "Horovod") if engine == "horovod" else ("MXNet",)

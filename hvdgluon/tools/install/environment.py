@@ -13,6 +13,7 @@ from hvdgluon.cuda import cuda_major
 from hvdgluon.drop_in.private.overlay import build_overlay
 from hvdgluon.errors import HvdgluonError, JobError
 from hvdgluon.launch import JobSpec, run_job
+from hvdgluon.launch.lab.wire import build_wire
 from hvdgluon.storage.cache import cache_dir
 from hvdgluon.tensors.kernel_build import build_custom_op, load_kernel
 from hvdgluon.tools.install import nccl, recipe, repairs
@@ -150,6 +151,7 @@ def _build_kernel(report: Report) -> None:
     try:
         load_kernel()
         build_overlay()
+        build_wire()
         build_custom_op()
     except HvdgluonError as error:  # training works without them
         report(str(error), None)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from hvdgluon.launch import JobSpec
 from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.lab.link import Link
 
 COMPRESSIONS = ("fp16", "powersgd", "2bit")
 INDEPENDENT_MODES = ("async", "easgd", "redis")
@@ -17,7 +18,7 @@ REDIS_URL_VARIABLE = "HVDGLUON_REDIS_URL_FILE"
 
 @dataclass(frozen=True)
 class Contender:
-    """`stock` means that the trainer is not hvdgluon's. `bandwidth` is in bits a second."""
+    """`stock` means that the trainer is not hvdgluon's. It also has the fields of a `Link`."""
 
     name: str
     backend: Literal["local", "horovod", "kvstore", "redis"]
@@ -28,11 +29,18 @@ class Contender:
     mode: str = "sync"
     bandwidth: float | None = None
     sync_batch_norm: bool = False
+    latency: float = 0
+    jitter: float = 0
+    loss: float = 0
 
     @property
     def family(self) -> str:
         """The name without the numbers of workers and servers, and without the link."""
         return self.name.partition(" ")[0]
+
+    @property
+    def link(self) -> Link:
+        return Link.of(self)
 
     @property
     def is_synchronous(self) -> bool:
@@ -118,7 +126,7 @@ def job_of(
         servers=contender.servers or None,
         stock_servers=contender.has_stock_servers,
         server_command=own_module("redis_host") if redis else None,
-        bandwidth=contender.bandwidth,
+        **vars(contender.link),
         cluster=cluster,
         env=env | ({REDIS_URL_VARIABLE: str(folder / "redis-url")} if redis else {}),
         # Redis's own folder then goes with this one, even if its host is killed.

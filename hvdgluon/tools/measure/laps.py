@@ -1,113 +1,88 @@
-"""What one rank records of its timed steps."""
+"""What one rank records of a turn."""
 
-from dataclasses import dataclass, field, replace
+import time
+from collections import defaultdict
 from typing import Any
 
+import mxnet as mx
+import psutil
+
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.traffic import read_traffic
-from hvdgluon.trainers.stats import Stats
-
-BLOCKS = 7
-"""A run's speed is the median over this many equal blocks of its steps."""
-_PARTS = ("wait", "communicate", "update", "data")
-
-
-@dataclass
-class Laps:
-    """Each list has one value a step."""
-
-    seconds: list[float] = field(default_factory=list)
-    samples: list[float] = field(default_factory=list)
-    parts: dict[str, list[float]] = field(default_factory=dict)
-    """Seconds for "data", and those that hvdgluon's trainers count."""
-    interrupted: list[int] = field(default_factory=list)
-    """The steps whose time includes an evaluation."""
-    compute_seconds: float | None = None
-    """Forward and backward, if they were timed alone."""
-    sent_to: dict[str, float] = field(default_factory=dict)
-    received_from: dict[str, float] = field(default_factory=dict)
-    path: str | None = None
-    staleness: dict[str, int] = field(default_factory=dict)
 
 
 class Recorder:
-    """It runs inside the steps that it times, so it only notes numbers down until asked."""
+    """A lap runs from the end of one step to the end of the next, so the laps leave nothing out.
 
-    def __init__(self) -> None:
-        self._laps = Laps()
-        self._rows: list[list[float]] = []
-        self._watched: dict[int, Stats] = {}
-        self._totals = [0.0, 0.0, 0.0]  # of the watched trainers, when the open lap began
-        self._data_seconds = 0.0
-        self._counters: Stats | None = None
-        self._has_data = False
-        self._traffic = read_traffic()
+    MXNet only queues its work, which then shows up in whichever line waits next. So a turn that
+    `splits` its laps into parts waits at the end of each part. Such a turn tells no speed.
+    """
 
-    def watch(self, trainer: Any) -> None:
-        """Call it before a trainer's step. The trainer's own times count from the first call.
+    def __init__(self, trainers: list[Any], splits: bool = False) -> None:
+        self.part = "other"
+        self._trainers, self._splits = trainers, splits
+        self._seconds: list[float] = []
+        self._samples: list[float] = []
+        self._parts: list[dict[str, float]] = []
+        self._open_parts: dict[str, float] = defaultdict(float)
+        self._traffic, self._steps = read_traffic(), 0
+        self._update_seconds = self._counted("update_seconds") if splits else 0.0
+        self._lap_began = self._part_began = time.perf_counter()
 
-        They may advance after `step()` has returned, so a lap gets whatever they gain during it.
-        """
-        # Not trainer.stats, which copies them and waits for the step.
-        counters: Stats | None = getattr(trainer, "_stats", None)
-        if counters is None:
-            return
-        self._counters = counters
-        if id(counters) not in self._watched:
-            self._watched[id(counters)] = counters
-            self._totals = _added(self._totals, _seconds_of(counters))
+    def enter(self, part: str) -> None:
+        """The parts are "data", "compute", "step" and "other"."""
+        if self._splits and part != self.part:
+            self.wait()
+            began, self._part_began = self._part_began, time.perf_counter()
+            self._open_parts[self.part] += self._part_began - began
+        self.part = part
 
-    def add_data(self, seconds: float) -> None:
-        self._data_seconds += seconds
-        self._has_data = True
+    def end_lap(self, samples: float, counts: bool = True) -> None:
+        began, self._lap_began = self._lap_began, time.perf_counter()
+        self._steps += 1
+        if self._splits:
+            before, self._update_seconds = self._update_seconds, self._counted("update_seconds")
+            self._open_parts["update"] = self._update_seconds - before
+        if counts:
+            self._seconds.append(self._lap_began - began)
+            self._samples.append(samples)
+            self._parts += [self._open_parts] * self._splits
+        self._open_parts = defaultdict(float)
 
-    def end_lap(self, seconds: float, samples: float, interrupted: bool = False) -> None:
-        if interrupted:
-            self._laps.interrupted.append(len(self._rows))
-        self._laps.seconds.append(seconds)
-        self._laps.samples.append(samples)
-        self._rows.append([*self._take_gains(), self._data_seconds])
-        self._data_seconds = 0.0
+    def wait(self, charged: bool = False) -> None:
+        """Until nothing is in flight. If `charged`, that time is part of the last lap."""
+        began = time.perf_counter()
+        mx.nd.waitall()
+        self._counted("steps")  # waits for the trainers' own threads
+        if charged and self._seconds:
+            self._seconds[-1] += time.perf_counter() - began
 
-    def drop_lap(self) -> None:
-        self._take_gains()
-        self._data_seconds = 0.0
+    def report(self) -> Message:
+        """The traffic is that of all `steps`, also of those whose laps do not count."""
+        sent, received = (new - old for old, new in zip(self._traffic, read_traffic(), strict=True))
+        stats: Message = next((t.stats for t in self._trainers if hasattr(t, "stats")), {})
+        return {
+            "seconds": self._seconds,
+            "samples": self._samples,
+            "parts": self._parts,
+            "steps": self._steps,
+            "sent_to": sent,
+            "bytes_sent": sent.total(),
+            "bytes_received": received.total(),
+            "path": stats.get("path"),
+            "staleness": stats.get("staleness", {}),
+        }
 
-    def prolong_last_lap(self, seconds: float) -> None:
-        """Charge it a wait for queued work, and what the trainers have counted since it ended."""
-        if self._rows:
-            self._laps.seconds[-1] += seconds
-            self._rows[-1] = _added(self._rows[-1], [*self._take_gains(), 0.0])
-
-    def laps(self) -> Laps:
-        counters = self._counters
-        parts = {name: [row[i] for row in self._rows] for i, name in enumerate(_PARTS)}
-        known = [*(_PARTS[:3] if counters else ()), *(_PARTS[3:] if self._has_data else ())]
-        return replace(
-            self._laps,
-            parts={name: parts[name] for name in known},
-            path=counters.path if counters else None,
-            staleness=getattr(counters, "staleness", {}),
-        )
-
-    def start_traffic(self) -> None:
-        self._traffic = read_traffic()
-
-    def stop_traffic(self) -> None:
-        totals = self._laps.sent_to, self._laps.received_from
-        for total, old, new in zip(totals, self._traffic, read_traffic(), strict=True):
-            for peer, count in new.items():
-                total[peer] = total.get(peer, 0) + count - old[peer]
-
-    def _take_gains(self) -> list[float]:
-        before, self._totals = self._totals, [0.0, 0.0, 0.0]
-        for counters in self._watched.values():
-            self._totals = _added(self._totals, _seconds_of(counters))
-        return [max(0.0, new - old) for new, old in zip(self._totals, before, strict=True)]
+    def _counted(self, name: str) -> float:
+        return sum(getattr(trainer, "stats", {}).get(name, 0) for trainer in self._trainers)
 
 
-def _seconds_of(counters: Stats) -> list[float]:
-    return [counters.wait_seconds, counters.communicate_seconds, counters.update_seconds]
-
-
-def _added(first: list[float], second: list[float]) -> list[float]:
-    return [one + other for one, other in zip(first, second, strict=True)]
+def memory_report(contexts: list[mx.Context]) -> Message:
+    """Bytes: those of this rank and its loader's processes, and those still free."""
+    own = psutil.Process()
+    gpus = [mx.context.gpu_memory_info(c.device_id) for c in contexts if c.device_type == "gpu"]
+    return {
+        "used": sum(p.memory_full_info().uss for p in (own, *own.children(recursive=True))),
+        "free": psutil.virtual_memory().available,
+        "gpu_share": max((1 - free / total for free, total in gpus), default=0),
+    }

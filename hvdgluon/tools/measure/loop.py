@@ -1,14 +1,18 @@
 """The built-in models' training step. All contenders share it, so only the trainer differs."""
 
 import time
+from collections.abc import Iterator
 
 import mxnet as mx
 from mxnet import autograd, gluon
 from mxnet.ndarray import NDArray
 
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.laps import Recorder
 from hvdgluon.tools.measure.trainers import JoinedTrainer
 from kvstore import trace
+
+Batches = Iterator[tuple[NDArray, NDArray]]
 
 
 def straggle(since: float, slowdown: float, delay: float = 0) -> None:
@@ -19,62 +23,50 @@ def straggle(since: float, slowdown: float, delay: float = 0) -> None:
 
 
 class Loop:
-    """Call `start`, then `step` for each batch, then `settle`.
-
-    A lap runs from the end of one step to the end of the next. So it includes the loading of its
-    batch, and the laps leave out nothing that runs meanwhile.
-    """
-
-    def __init__(self, net: gluon.Block, joined: JoinedTrainer) -> None:
-        self.net = net
-        self.joined = joined
-        self.recorder = Recorder()
+    def __init__(self, net: gluon.Block, joined: JoinedTrainer, slowdown: float = 1) -> None:
+        self.net, self.joined, self._slowdown = net, joined, slowdown
+        self.recorder = Recorder([joined.trainer])
         self._loss_function = gluon.loss.SoftmaxCrossEntropyLoss()
         self._loss_function.hybridize()
-        self._lap_began = time.perf_counter()
-        self._is_timed = self._waits_for_all = False
 
-    def backward(self, x: NDArray, y: NDArray) -> NDArray:
+    def take_turn(self, order: Message, batches: Batches, delay: float = 0) -> Message:
+        """The order has `steps`. Ranks that do not wait for each other also go on for `seconds`.
+
+        Its first `lead_in` steps are not timed. With `wait` at "loss", a step waits only for that,
+        as a metric makes a script do. The timed steps then inherit as much queued work as they
+        leave behind, so the wait for that rest does not count.
+        """
+        self.recorder = recorder = Recorder([self.joined.trainer], order.get("split", False))
+        deadline, load_ms = time.perf_counter() + order.get("seconds", 0), order.get("load_ms", 0)
+        steps, lead_in = 0, order.get("lead_in", 0)
+        while steps < lead_in + order.get("steps", 1) or time.perf_counter() < deadline:
+            recorder.enter("data")
+            with trace.span("data", "data"):
+                if load_ms:
+                    time.sleep(load_ms / 1000)
+                x, y = next(batches)
+            loss = self.step(x, y, delay)
+            if order.get("wait", "all") == "all":
+                mx.nd.waitall()
+            loss.wait_to_read()
+            recorder.end_lap(len(x), counts=steps >= lead_in)
+            steps += 1
+        recorder.wait()
+        return recorder.report() | {"load_ms": load_ms}
+
+    def step(self, x: NDArray, y: NDArray, delay: float = 0) -> NDArray:
+        """Returns the loss."""
+        self.recorder.enter("compute")
+        # A straggler must not multiply the step before. And without an update nothing makes this
+        # pass wait for the last backward pass, which would fall further and further behind.
+        if self._slowdown > 1 or self.joined.trainer is None:
+            mx.nd.waitall()
+        began = time.perf_counter()
         with autograd.record():
             loss = self._loss_function(self.net(x), y)
         loss.backward()
-        return loss
-
-    def start(self, *, timed: bool = True, wait_for_all: bool = False) -> None:
-        """Without `wait_for_all`, a step waits only for its loss, as a metric makes a script do."""
-        self._is_timed, self._waits_for_all = timed, wait_for_all
-        self.recorder.watch(self.joined.trainer)
-        self.recorder.drop_lap()
-        self._lap_began = time.perf_counter()
-
-    def step(self, x: NDArray, y: NDArray, *, slowdown: float = 1, delay: float = 0) -> NDArray:
-        """Returns the loss, once it can be read."""
-        self.recorder.add_data(time.perf_counter() - self._lap_began)
-        trace.add("data", "data", self._lap_began, time.perf_counter())
-        # A straggler must not multiply the step before. And without an update nothing makes this
-        # pass wait for the last backward pass, which would fall further and further behind.
-        if not self._waits_for_all and (slowdown > 1 or self.joined.trainer is None):
-            mx.nd.waitall()
-        began = time.perf_counter()
-        loss = self.backward(x, y)
-        straggle(began, slowdown, delay)
+        straggle(began, self._slowdown, delay)
+        self.recorder.enter("step")
         self.joined.step(len(x))
-        if self._waits_for_all:
-            mx.nd.waitall()
-        else:
-            loss.wait_to_read()
-        seconds = self._lap_seconds()
-        if self._is_timed:
-            self.recorder.end_lap(seconds, len(x))
+        self.recorder.enter("other")
         return loss
-
-    def settle(self, *, charged: bool) -> None:
-        """Wait until nothing is in flight. If `charged`, that time is part of the last lap."""
-        mx.nd.waitall()
-        getattr(self.joined.trainer, "stats", None)  # waits for a trainer's own threads
-        if charged and self._is_timed:
-            self.recorder.prolong_last_lap(self._lap_seconds())
-
-    def _lap_seconds(self) -> float:
-        began, self._lap_began = self._lap_began, time.perf_counter()
-        return self._lap_began - began

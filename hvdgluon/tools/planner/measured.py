@@ -135,8 +135,9 @@ def from_results(results: Results, largest_layer: float) -> Measured:
         batch_size = results.global_batch(typical) / typical.workers
         found = _with_times(found, typical, batch_size)
         on_links = typical.bandwidth or results.hosts
-        if alone and results.script and on_links and not _blocked(typical, results):
-            # A script's compute is what its other parts leave, which is wrong if they overlap.
+        is_split = results.script and results.script.written_for == "one process"
+        if alone and results.script and (is_split or (on_links and typical.timing == "overlapped")):
+            # That run's compute includes its exchanges.
             found = _with_times(found, alone, batch_size, batch_size / results.global_batch(alone))
     elif alone:
         found = _with_times(found, alone, results.global_batch(alone))
@@ -167,20 +168,6 @@ def _compute_ms(run: RunResult) -> float:
     return max(rest, run.compute_ms or 0, _SMALLEST)
 
 
-def _blocked(run: RunResult, results: Results) -> bool:
-    """Whether a run on a slow link finished each step before it began the next."""
-    if results.script is None:  # the built-in loop that waited for each step did not time its data
-        return "data" not in run.time_ms
-    # If steps overlap, the link's time is either taken for compute, or counted on top of it and
-    # leaves too little for it. Otherwise it is the trainer's, and the compute is the reference's.
-    least = 0.0
-    if alone := _reference(results):
-        scale = results.global_batch(run) / run.workers / results.global_batch(alone)
-        least = scale * _compute_ms(alone) / 2
-    exchanging = run.time_ms.get("wait", 0) + run.time_ms.get("communicate", 0)
-    return least <= (run.compute_ms or 0) < exchanging
-
-
 def is_modelled(run: RunResult) -> bool:
     return run.mode == "sync" and not run.stock and not run.shared_memory
 
@@ -201,7 +188,7 @@ def calibrate(
         fixed = problem.data_seconds + problem.step_seconds + expected.seconds["latency"]
         measured = (run.step_ms or 0) / 1000
         if expected.bottleneck.endswith("link") and measured > 2 * fixed:
-            busy = measured - _idle_seconds(problem, expected, blocked=_blocked(run, results))
+            busy = measured - _idle_seconds(problem, expected, blocked=run.timing == "blocking")
             shares[expected.architecture].append(min(expected.exchange_seconds / busy, 1))
     default, notes, fitted = Engines(), [], {}
     for name, engine, values in (

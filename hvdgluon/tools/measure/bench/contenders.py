@@ -6,12 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.lab.link import Link
+from hvdgluon.tools.measure.bench.settings import Settings
 from hvdgluon.tools.measure.contenders import (
     COMPRESSIONS,
     CONTENDERS,
     Contender,
+    own_module,
     with_sync_batch_norm,
 )
+from hvdgluon.tools.measure.live_job import LiveJob
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,12 @@ class External(Contender):
     """Another program. It runs as a Horovod job only to get the same ranks, cores and threads."""
 
     command: tuple[str, ...] = ()
+
+
+def start(contender: Contender, settings: Settings) -> LiveJob:
+    command = contender.command if isinstance(contender, External) else own_module("bench.worker")
+    placed = replace(contender, workers=settings.workers, **vars(Link.of(settings)))
+    return LiveJob(placed, command, settings.timeout)
 
 
 def kind_of(contender: Contender) -> str:

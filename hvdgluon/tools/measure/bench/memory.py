@@ -9,8 +9,9 @@ from dataclasses import dataclass
 
 import psutil
 
-from hvdgluon.tools.measure.bench.live_job import LiveJob, Message
+from hvdgluon.tools.measure.bench.contenders import start
 from hvdgluon.tools.measure.bench.settings import Settings
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.contenders import Contender
 
 
@@ -34,9 +35,9 @@ def measure_memory(
     contender: Contender, workload: Message, settings: Settings, steps: int
 ) -> Memory:
     """Raises `JobError` if the job fails."""
-    with closing(LiveJob(contender, settings)) as job:
+    with closing(start(contender, settings)) as job:
         job.ask(workload)
-        roles = _by_role(job.processes())
+        roles = _by_role(job.channel.processes())
         samples: dict[str, list[int]] = {"worker": [], "server": []}
 
         def sample() -> None:
@@ -44,11 +45,11 @@ def measure_memory(
                 sizes.append(_summed_pss(roles.get(role, [])))
 
         job.ask(settings.run_order(settings.warm_up), meanwhile=sample)
-        start = len(samples["worker"])
+        first = len(samples["worker"])
         sample()
         job.ask(settings.run_order(steps), meanwhile=sample)
         sample()
-    workers, servers = (Usage(sizes[start], sizes[-1], max(sizes)) for sizes in samples.values())
+    workers, servers = (Usage(sizes[first], sizes[-1], max(sizes)) for sizes in samples.values())
     return Memory(steps, workers, servers if contender.servers else None)
 
 

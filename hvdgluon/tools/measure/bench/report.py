@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -12,7 +11,6 @@ from rich.console import Console
 from rich.table import Table
 
 from hvdgluon.cores import usable_cores
-from hvdgluon.errors import UsageError
 from hvdgluon.launch.placement import place_on_this_host
 from hvdgluon.launch.spec import JobSpec
 from hvdgluon.tools.measure.bench.memory import Usage
@@ -20,22 +18,11 @@ from hvdgluon.tools.measure.bench.settings import Settings
 from hvdgluon.tools.measure.bench.sweep import Point
 from hvdgluon.tools.measure.bench.training import FASTEST_STOCK, Case
 from hvdgluon.tools.measure.bench.turns import Spread
-from hvdgluon.tools.measure.compare.results import write_json
 from hvdgluon.tools.measure.contenders import Contender
+from hvdgluon.tools.outputs import write_json
 
-FORMAT = 1
+FORMAT = 2
 _UNWRAPPED_COLUMNS = 1000
-
-
-def check_writable(path: Path) -> None:
-    if path.is_dir():
-        raise UsageError(f"{path} is a folder. Give --json a file name.")
-    try:
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {path}: {error.strerror}. Choose another --json."
-        ) from error
 
 
 def write_report(path: Path, settings: Settings, key: str, results: Sequence[Case | Point]) -> None:

@@ -21,7 +21,7 @@ _LARGEST_MESSAGE = 1 << 30  # a kvstore key must stay under 2 GiB
 
 @dataclass(frozen=True)
 class Settings:
-    """A turn lasts `steps` steps, or else about `seconds`. `bandwidth` is in bits a second.
+    """A turn lasts `steps` steps, or else about `seconds`. It has the fields of a `Link`.
 
     A step sleeps for `load_ms` first, and ends with a wait for "all" of its work or for its "loss".
     """
@@ -35,6 +35,9 @@ class Settings:
     bandwidth: float | None = None
     load_ms: float = 0
     wait: str = "all"
+    latency: float = 0
+    jitter: float = 0
+    loss: float = 0
 
     def __post_init__(self) -> None:
         require_at_least("--workers", self.workers, 1)

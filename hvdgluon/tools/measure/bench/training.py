@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 from hvdgluon.errors import JobError, UsageError, require_at_least
 from hvdgluon.tools.measure.bench.contenders import kind_of
-from hvdgluon.tools.measure.bench.live_job import Message
 from hvdgluon.tools.measure.bench.memory import Memory, measure_memory
 from hvdgluon.tools.measure.bench.settings import OPTIMIZERS, Settings
 from hvdgluon.tools.measure.bench.turns import Arena, Spread, Timing, Turn, speed_up, spread
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.contenders import Contender
 
 FASTEST_STOCK = "fastest-stock"

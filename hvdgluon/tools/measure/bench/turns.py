@@ -6,14 +6,16 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from hvdgluon.errors import JobError
-from hvdgluon.tools.measure.bench.live_job import LiveJob, Message
+from hvdgluon.tools.measure.bench.contenders import start
 from hvdgluon.tools.measure.bench.settings import Settings
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.contenders import Contender
+from hvdgluon.tools.measure.live_job import LiveJob
 
 _FEWEST_STEPS = 3
 # A turn begins with nothing in flight. Its first step waits for no earlier one, its second waits
 # for the rank that woke last, and its third is the first to follow an overlapped step.
-_STEPS_TO_FILL = 3
+STEPS_TO_FILL = 3
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ class Arena:
             for name, job in list(self._jobs.items())[:: -1 if number % 2 else 1]:
                 with self._noting_failure(name, timings):
                     steps = self._steps_of(timings[name].figure_of(latest[name]))
-                    lead_in = (_STEPS_TO_FILL if settings.overlaps else 1) + steps // 10
+                    lead_in = (STEPS_TO_FILL if settings.overlaps else 1) + steps // 10
                     latest[name], timings[name].path = take_turn(job, settings, steps, lead_in)
                     timings[name].rounds.append(latest[name])
         if workload["do"] == "train":
@@ -95,7 +97,7 @@ class Arena:
     def _prepare(self, workload: Message, timings: dict[str, Timing]) -> None:
         for contender in self._contenders:
             if contender.name not in self._jobs:
-                self._jobs[contender.name] = LiveJob(contender, self._settings)
+                self._jobs[contender.name] = start(contender, self._settings)
         for name, job in list(self._jobs.items()):
             with self._noting_failure(name, timings):
                 job.send(workload)

@@ -1,9 +1,6 @@
 """One rank of a built-in contender. It carries out the orders of a `LiveJob`."""
 
 import itertools
-import json
-import os
-import socket
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -13,9 +10,8 @@ import numpy as np
 
 from hvdgluon.models import build_model, built_in
 from hvdgluon.models.recommender import Recommender
-from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, Message
+from hvdgluon.tools.measure.connection import Connection, Message
 from hvdgluon.tools.measure.contenders import Contender
-from hvdgluon.tools.measure.laps import Recorder
 from hvdgluon.tools.measure.loop import Loop
 from hvdgluon.tools.measure.trainers import join
 from hvdgluon.tools.measure.variants import model_for
@@ -29,24 +25,21 @@ Turn = Callable[[Message], Message]
 
 
 def serve() -> None:
-    take_turn: Turn | None = None
-    with socket.socket(socket.AF_UNIX) as connection:
-        connection.connect(os.environ[SOCKET_VARIABLE])
-        for number, line in enumerate(connection.makefile()):
-            order = json.loads(line)
-            if order["do"] == "run":
-                assert take_turn is not None
-                answer = take_turn(order)
-            else:
-                take_turn = None  # so that two models are never held at once
-                contender = Contender(**order["contender"])
-                if order["do"] == "train":
-                    take_turn = prepare_training(order, contender)
-                else:
-                    take_turn = prepare_message(order, contender, number)
-                mx.nd.waitall()
-                answer = {}
-            connection.sendall(json.dumps(answer).encode() + b"\n")
+    connection, take_turn = Connection(), None
+    for number in itertools.count():
+        order = connection.receive()
+        if order["do"] == "run":
+            assert take_turn is not None
+            connection.answer(**take_turn(order))
+            continue
+        take_turn = None  # so that two models are never held at once
+        contender = Contender(**order["contender"])
+        if order["do"] == "train":
+            take_turn = prepare_training(order, contender)
+        else:
+            take_turn = prepare_message(order, contender, number)
+        mx.nd.waitall()
+        connection.answer()
 
 
 def prepare_training(order: Message, contender: Contender) -> Turn:
@@ -59,37 +52,8 @@ def prepare_training(order: Message, contender: Contender) -> Turn:
     inputs = [mx.nd.array(_draw_inputs(order, random)) for _ in range(_INPUT_BATCHES)]
     labels = [mx.nd.array(random.integers(classes, size=batch_size)) for _ in range(_LABEL_BATCHES)]
     batches = zip(itertools.cycle(inputs), itertools.cycle(labels))
-
-    def take_turn(turn: Message) -> Message:
-        """A turn has `steps`. Ranks that do not wait for each other may get `seconds` instead."""
-        loop.recorder = Recorder()
-        delay = turn.get("straggler_seconds", 0) * (joined.rank == contender.workers - 1)
-        load_ms = turn.get("load_ms", 0)
-
-        def step() -> None:
-            if load_ms:
-                time.sleep(load_ms / 1000)
-            loop.step(*next(batches), delay=delay)
-
-        deadline = time.perf_counter() + turn.get("seconds", 0)
-        loop.start(wait_for_all=turn.get("wait", "all") == "all")
-        for _ in range(turn.get("steps", 1)):
-            step()
-        while time.perf_counter() < deadline:
-            step()
-        loop.settle(charged=False)  # the job is frozen once it has answered
-        loop.recorder.stop_traffic()
-        laps = loop.recorder.laps()
-        return {
-            "seconds": laps.seconds,
-            "path": laps.path,
-            "load_ms": load_ms,
-            "rank": joined.rank,
-            "bytes_sent": sum(laps.sent_to.values()),
-            "bytes_received": sum(laps.received_from.values()),
-        }
-
-    return take_turn
+    is_last = joined.rank == contender.workers - 1
+    return lambda turn: loop.take_turn(turn, batches, turn.get("straggler_seconds", 0) * is_last)
 
 
 def _draw_inputs(order: Message, random: np.random.Generator) -> np.ndarray:

@@ -1,5 +1,5 @@
 """`hvdgluon check`: is a script distributed correctly?
 
-`runs` watches it at one rank and at two. In each rank an `observer` reports what it sees, and
-`step_size` and `findings` judge those reports.
+In each rank an `observer` reports what the script does, at one rank and at two. `runs` collects
+that as `evidence`, the `judges` draw a verdict from it, and their `mends` are tried on a copy.
 """

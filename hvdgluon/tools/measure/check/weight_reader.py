@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
+import mxnet as mx
 import numpy as np
-from mxnet import gluon
 
-from hvdgluon.tensors.parameters import is_initialized, read_weight
-from hvdgluon.tensors.watching import parameters_of
+from hvdgluon.tensors.learners import Learner, Weight, weights_of
+from hvdgluon.tensors.parameters import read_weight
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.script.watcher import Watcher
 
 _MOST_VALUES = 20_000
@@ -16,24 +17,25 @@ _MOST_VALUES = 20_000
 class WeightReader(Watcher):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._before: dict[gluon.Parameter, np.ndarray] = {}
+        self._before: dict[str, tuple[Weight, np.ndarray]] = {}
 
-    def run_step(self, trainer: gluon.Trainer, count: Any, run: Callable[[], None]) -> None:
-        for parameter in filter(is_initialized, parameters_of(trainer)):
-            if parameter.grad_req != "null" and parameter not in self._before:
-                self._before[parameter] = read_weight(parameter).ravel()
+    def run_step(self, learner: Learner, count: Any, run: Callable[[], None]) -> None:
+        for weight in weights_of(learner):
+            if weight.gradients and weight.name not in self._before:
+                self._before[weight.name] = weight, _read(weight)
         run()
 
-    def on_update(self, samples: float) -> bool:
-        return self.updates >= self.orders.steps
-
-    def finish(self) -> str | None:
-        before = np.concatenate([[], *self._before.values()])
-        after = np.concatenate([[], *(read_weight(p).ravel() for p in self._before)])
+    def report(self) -> Message:
+        before = np.concatenate([[], *(values for _, values in self._before.values())])
+        after = np.concatenate([[], *(_read(weight) for weight, _ in self._before.values())])
         chosen = slice(None, None, len(after) // _MOST_VALUES + 1)
-        single = self._drop_in.single
+        single = self.drop_in.single
         split = single.session.summary() if single and single.session else None
-        self.reporter.send(
-            "weights", before=before[chosen].tolist(), after=after[chosen].tolist(), split=split
-        )
-        return None
+        return {"before": before[chosen].tolist(), "after": after[chosen].tolist(), "split": split}
+
+
+def _read(weight: Weight) -> np.ndarray:
+    if weight.parameter:
+        return read_weight(weight.parameter).ravel()
+    mx.nd.waitall()
+    return weight.values[0].asnumpy().ravel() if weight.values else np.zeros(0)

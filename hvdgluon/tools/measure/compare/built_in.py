@@ -1,8 +1,11 @@
 """Comparing on `--model` and `--data`: all runs start from one set of weights."""
 
+import base64
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing, suppress
 from dataclasses import asdict
 from itertools import pairwise
 from pathlib import Path
@@ -13,27 +16,21 @@ import numpy as np
 from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.data.datasets.user_code import names_a_function
-from hvdgluon.errors import HvdgluonError, JobError, UsageError
-from hvdgluon.launch import run_job
+from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.trace.timeline import Trace
-from hvdgluon.tools.measure.compare.figures import figures_of
-from hvdgluon.tools.measure.compare.results import EpochResult, Results, RunResult
-from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, Training, warm_up_steps
+from hvdgluon.tools.measure.bench.turns import STEPS_TO_FILL
+from hvdgluon.tools.measure.compare.figures import staleness_of
+from hvdgluon.tools.measure.compare.results import EpochResult, Results
+from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, Training
 from hvdgluon.tools.measure.compare.workload import ProgressListener, Workload
-from hvdgluon.tools.measure.compare.workspace import (
-    EPOCH_DONE,
-    RankReport,
-    TrainingOrders,
-    Workspace,
-    initial_weights_file,
-)
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.contenders import (
     REFERENCE,
     SYNC_BN_SUFFIX,
     Contender,
-    job_of,
     own_module,
 )
+from hvdgluon.tools.measure.live_job import LiveJob
 
 _INSPECTED_SAMPLES = 64
 
@@ -48,20 +45,14 @@ def defaults_of(model: str | None) -> dict[str, Any]:
 
 
 class BuiltInWorkload(Workload):
+    fewest_steps, lead_in = 4, STEPS_TO_FILL
+
     def __init__(self, training: Training, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
-        if self.cluster and self.cluster.sync_folder:
-            raise UsageError(
-                "With --model, the hosts must share the working folder. Leave out --sync-dst-dir, "
-                "or compare a script."
-            )
         self._training = training
         self._reference_weights: np.ndarray | None = None
 
-    def folder_parent(self) -> Path | None:
-        return Path.cwd() if self.cluster else None
-
-    def validate(self, folder: Path) -> None:
+    def validate(self, scratch: Path) -> None:
         """Load the data and the model here, so that bad input fails before any run starts."""
         training = self._training
         if training.batch_size < self.most_workers:
@@ -89,7 +80,8 @@ class BuiltInWorkload(Workload):
         net = build_model(name, data.shape, data.classes, seed=training.seed)
         if isinstance(model, Recommender):
             model.check_ids(np.stack(list(_some_inputs(data.train))), training.data)
-        net.save_parameters(str(initial_weights_file(folder)))
+        net.save_parameters(str(saved := scratch / "initial.params"))
+        self._initial_weights = base64.b64encode(saved.read_bytes()).decode()
         variants = {run.family: model_for(run, training.model) for run in self.runs}
         notes = [
             f"{family} cannot train {training.model}, so it gets the same weights as {variant}."
@@ -98,7 +90,7 @@ class BuiltInWorkload(Workload):
         ]
         notes += self._layer_notes(rank_dependent_layers(net))
         steps = training.epochs * (len(data.train) // training.batch_size)
-        notes += self.notes(steps - warm_up_steps(steps), "Raise --epochs, or lower --batch-size.")
+        notes += self.notes()
         weights = [param.data().asnumpy() for param in trained_parameters(net)]
         self._planned = Results(
             training,
@@ -130,83 +122,68 @@ class BuiltInWorkload(Workload):
         observer.say(self._data_summary)
         return self._planned
 
-    def prepare_reference(self, folder: Path, observer: ProgressListener) -> None:
-        try:
-            self._train(
-                TrainingOrders(self._training, REFERENCE, only_weights=True),
-                folder,
-                ProgressListener(),
-            )
-        except HvdgluonError as error:
-            observer.say(f"No weight errors, for the reference failed: {error}")
+    def launch(self, run: Contender, trace: Trace | None) -> LiveJob:
+        command, env = own_module("compare.worker", self.cluster), self.env_of(run)
+        return LiveJob(run, command, self.timeout, env=env, cluster=self.cluster, trace=trace)
 
-    def measure(
-        self, run: Contender, folder: Path, observer: ProgressListener, trace: Trace | None = None
-    ) -> RunResult:
-        training, workspace = self._training, Workspace(folder)
-        try:
-            self._train(TrainingOrders(training, run), folder, observer, trace)
-            reports = [workspace.read_report(rank) for rank in range(run.workers)]
-        except HvdgluonError as error:
-            return RunResult(**asdict(run), error=str(error))
-        history = _history(training, run, reports)
+    def warm_up(
+        self, job: LiveJob, observer: ProgressListener, learns: bool
+    ) -> tuple[list[Message], dict[str, Any]]:
+        run, training, claims = job.contender, self._training, Counter[int]()
+
+        def listen(news: Message) -> Message | None:
+            if news["kind"] == "claim":
+                claims[news["stretch"]] += 1
+                return {"share": claims[news["stretch"]] - 1}
+            observer.end_epoch()
+            return None
+
+        order = {"do": "learn", "training": asdict(training), "weights": self._initial_weights}
+        answers = job.ask(order | {"to_the_end": learns}, listen)
+        weights = [np.frombuffer(base64.b64decode(own["weights"]), np.float32) for own in answers]
+        if run.backend == "local":
+            self._reference_weights = weights[0]
+        if not learns:
+            return answers, {}
+        history = _history(training, run, answers)
         diverged = next((epoch.epoch for epoch in history if epoch.loss is None), None)
-        return RunResult(
-            **asdict(run),
-            **figures_of(run, [report.laps for report in reports], training.batch_size),
-            threads=self.threads_of(run),
-            accuracy=history[-1].accuracy,
-            max_weight_error=self._distance(run, workspace),
-            error=f"The loss was not finite in epoch {diverged}. Lower --lr." if diverged else None,
-            history=history,
-        )
+        return answers, {
+            "accuracy": history[-1].accuracy,
+            "history": history,
+            "staleness": staleness_of(answers),
+            "max_weight_error": self._distance(weights),
+            "error": f"The loss was not finite in epoch {diverged}. Lower --lr."
+            if diverged
+            else None,
+        }
 
-    def _train(
-        self,
-        orders: TrainingOrders,
-        folder: Path,
-        observer: ProgressListener,
-        trace: Trace | None = None,
-    ) -> None:
-        run, workspace = orders.run, Workspace(folder)
-        workspace.write_orders(orders)
-        command = [*own_module("compare.worker", self.cluster), str(folder)]
-        run_job(
-            job_of(run, command, folder, self.env_of(run), self.cluster),
-            output=lambda line: observer.end_epoch() if line.endswith(EPOCH_DONE) else None,
-            timeout=self.timeout,
-            trace=trace,
-        )
-        if not workspace.is_complete(orders):
-            raise JobError("A worker exited before it had finished training.")
-        if run is REFERENCE:
-            self._reference_weights = workspace.read_weights(0)
-
-    def _distance(self, run: Contender, workspace: Workspace) -> float | None:
+    def _distance(self, weights: list[np.ndarray]) -> float | None:
         """Over every rank, so that replicas that have parted cannot hide behind rank 0."""
+        if self._reference_weights is None:  # its result is kept from earlier, or it has failed
+            with suppress(JobError), closing(self.launch(REFERENCE, None)) as job:
+                self.warm_up(job, ProgressListener(), learns=False)
         if (expected := self._reference_weights) is None:
             return None
         with np.errstate(invalid="ignore", over="ignore"):
-            ranks = range(run.workers)
-            errors = [np.abs(workspace.read_weights(rank) - expected).max() for rank in ranks]
+            errors = [np.abs(own - expected).max() for own in weights]
         return float(max(errors)) if np.isfinite(errors).all() else None
 
 
-def _history(training: Training, run: Contender, reports: list[RankReport]) -> list[EpochResult]:
-    root = reports[0]
-    clocks = [report.seconds for report in ([root] if run.is_synchronous else reports)]
+def _history(training: Training, run: Contender, answers: list[Message]) -> list[EpochResult]:
+    root = next(own for own in answers if own["accuracies"])
+    clocks = [own["seconds"] for own in ([root] if run.is_synchronous else answers)]
     elapsed = np.max(clocks, axis=0).cumsum().tolist()
     history = []
-    for index, (start, stop) in enumerate(pairwise([0, *root.marks])):
-        total = sum(report.loss_sums[index] for report in reports)
+    for index, (start, stop) in enumerate(pairwise([0, *root["marks"]])):
+        total = sum(own["loss_sums"][index] for own in answers)
         loss = total / (stop - start) / training.batch_size
         history.append(
             EpochResult(
-                epoch=start * training.epochs // root.marks[-1] + 1,
+                epoch=start * training.epochs // root["marks"][-1] + 1,
                 samples=stop * training.batch_size,
                 elapsed_seconds=elapsed[index],
                 loss=loss if math.isfinite(loss) else None,
-                accuracy=root.accuracies[index],
+                accuracy=root["accuracies"][index],
             )
         )
     return history

@@ -1,7 +1,6 @@
 """What an output folder already holds: runs to go on from, and results not to overwrite."""
 
 import filecmp
-import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hvdgluon.errors import UsageError
+from hvdgluon.tools.measure.compare.figures import FEWEST_TURNS
 from hvdgluon.tools.measure.compare.results import REPORT_FILE, Results, RunResult, read_results
 from hvdgluon.tools.measure.contenders import Contender
 
@@ -22,6 +22,11 @@ def finished_runs(
         return {}
     done = {run.setting: run for run in read_results(path).runs if _is_whole(run, planned)}
     return {run: replace(done[run.setting], name=run.name) for run in runs if run.setting in done}
+
+
+def is_timed(run: RunResult) -> bool:
+    """If not, only what it has learned is kept."""
+    return len(run.turns) + len(run.disturbed_turns) >= FEWEST_TURNS
 
 
 def obstacle(path: Path, planned: Results) -> str | None:
@@ -67,17 +72,13 @@ def _conditions(results: Results) -> dict[str, Any]:
 
 def _is_whole(run: RunResult, planned: Results) -> bool:
     """Whether it ended well, and an edit has left the figures that the report relies on."""
-    if run.backend == "local" and not run.threads and planned.threads_per_rank < planned.cores:
-        return False  # an older release gave the reference only one rank's threads
     speed = run.samples_per_second or 0
     bounds = run.samples_per_second_range or [speed, speed]
     return (
         not run.error
         and run.step_ms is not None
-        and (run.accuracy is not None or planned.script is not None)
-        and len(bounds) == 2
+        and (is_timed(run) if planned.script else run.accuracy is not None)
         and 0 < bounds[0] <= speed <= bounds[1]
-        and (not run.time_ms or "compute" in run.time_ms or planned.script is not None)
+        and (not run.time_ms or "compute" in run.time_ms)
         and (run.bytes_sent is None) == (run.bytes_received is None)
-        and all(re.fullmatch("[0-9]{1,6}", age) and n for age, n in run.staleness.items())
     )

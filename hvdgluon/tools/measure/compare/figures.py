@@ -1,109 +1,129 @@
-"""From the laps of a run's ranks to its speed, its time split and its bytes."""
+"""From the ranks' answers in a run's turns to its speed, its time split and its bytes."""
 
+import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
+from hvdgluon.tools.measure.compare.results import RunResult
+from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.contenders import Contender
-from hvdgluon.tools.measure.laps import BLOCKS, Laps
+
+Turn = Sequence[Message]
+"""The ranks' answers."""
+
+FEWEST_TURNS = 5
+_LEAST_DIFFERENCE = 1.05
+_MISS = 0.04  # the chance that a run's true median lies above its range, and as much below
 
 
-def figures_of(run: Contender, ranks: Sequence[Laps], global_batch: float) -> dict[str, Any]:
-    """Fields of a `RunResult`."""
-    traffic = _traffic(run, ranks, global_batch)
-    staleness: Counter[str] = sum((Counter(laps.staleness) for laps in ranks), Counter())
-    ranks = without_evaluations(ranks)
-    rates = sorted(block_rates(ranks, run.is_synchronous))
-    rates = rates[1:-1] if len(rates) == BLOCKS else rates  # one stall would tie it with all
-    time_ms = time_spent(ranks, run.is_synchronous)
-    alone = ranks[0].compute_seconds
-    return traffic | {
-        "samples_per_step": global_batch,
-        "step_ms": 1000 * global_batch / statistics.median(rates),
-        "samples_per_second": statistics.median(rates),
-        "samples_per_second_range": [min(rates), max(rates)],
-        "path": ranks[0].path,
-        "compute_ms": time_ms.get("compute") if alone is None else 1000 * alone,
-        "time_ms": time_ms,
-        "staleness": {age: staleness[age] for age in sorted(staleness, key=int)},
+def rate_of(run: Contender, turn: Turn) -> float | None:
+    """The job's samples a second. None if evaluations have left no step to count."""
+    rates = [sum(own["samples"]) / sum(own["seconds"]) for own in turn if own["seconds"]]
+    if not rates or (run.is_synchronous and len(rates) < len(turn)):
+        return None
+    if not run.is_synchronous:
+        return sum(rates)
+    # A rank that evaluates leaves those steps out, while the others count their wait for it.
+    timed = min(turn, key=lambda own: (len(own["seconds"]), -sum(own["seconds"])))
+    return sum(statistics.fmean(own["samples"]) for own in turn) / statistics.fmean(
+        timed["seconds"]
+    )
+
+
+def speed_figures(quiet: list[float], disturbed: list[float], batch: float) -> dict[str, Any]:
+    """Fields of a `RunResult`. Without enough quiet turns, a run has no range."""
+    rate = statistics.median(quiet or disturbed)
+    return {
+        "samples_per_step": batch,
+        "step_ms": 1000 * batch / rate,
+        "samples_per_second": rate,
+        "samples_per_second_range": _range_of_median(quiet),
+        "turns": list(quiet),
+        "disturbed_turns": list(disturbed),
     }
 
 
-def without_evaluations(ranks: Sequence[Laps]) -> Sequence[Laps]:
-    """Leave out the steps in which a rank evaluated, and the next, in which the others may wait."""
-    dropped = {step + later for laps in ranks for step in laps.interrupted for later in (0, 1)}
-    if not dropped or dropped.issuperset(range(len(ranks[0].seconds))):
-        return ranks
-
-    def kept(values: list[float]) -> list[float]:
-        return [value for step, value in enumerate(values) if step not in dropped]
-
-    return [
-        replace(
-            laps,
-            seconds=kept(laps.seconds),
-            samples=kept(laps.samples),
-            parts={name: kept(values) for name, values in laps.parts.items()},
-        )
-        for laps in ranks
-    ]
+def speed(run: RunResult) -> float:
+    return run.samples_per_second or 0
 
 
-def block_rates(ranks: Sequence[Laps], synchronous: bool) -> list[float]:
-    """The job's samples a second, in each of a few equal blocks of its timed steps."""
-    working = [laps for laps in ranks if laps.seconds]
-    blocks = min(BLOCKS, max(len(laps.seconds) for laps in working))
-
-    def summed(values: Sequence[float]) -> np.ndarray:
-        if len(values) < blocks:  # a slow rank counts in every block with its whole run
-            return np.full(blocks, sum(values), float)
-        return np.array([part.sum() for part in np.array_split(np.array(values), blocks)])
-
-    # The other ranks of a synchronous run also wait in a step while rank 0 evaluates.
-    rates = [
-        summed(laps.samples) / summed((ranks[0] if synchronous else laps).seconds)
-        for laps in working
-    ]
-    return np.sum(rates, axis=0).tolist()
+def is_tie(one: RunResult, other: RunResult) -> bool:
+    """Whether the figures leave open which is faster."""
+    slower, faster = sorted((one, other), key=speed)
+    if not (slower.samples_per_second_range and faster.samples_per_second_range):
+        return True
+    overlap = slower.samples_per_second_range[1] >= faster.samples_per_second_range[0]
+    return overlap or speed(faster) < _LEAST_DIFFERENCE * speed(slower)
 
 
-def time_spent(ranks: Sequence[Laps], synchronous: bool) -> dict[str, float]:
-    """Milliseconds that add up to rank 0's mean step."""
-    root = ranks[0]
-    if not root.seconds:
+def is_settled(one: RunResult, other: RunResult) -> bool:
+    """Whether one is clearly faster, or neither can be faster by enough to matter."""
+    if not (one.samples_per_second_range and other.samples_per_second_range):
+        return False
+    bounds = [*one.samples_per_second_range, *other.samples_per_second_range]
+    return not is_tie(one, other) or max(bounds) < _LEAST_DIFFERENCE**2 * min(bounds)
+
+
+def time_spent(run: Contender, turn: Turn, only_updates: bool) -> dict[str, float]:
+    """Rank 0's milliseconds, from a turn that finished each part before the next.
+
+    `only_updates` tells that the run's step() exchanges nothing.
+    """
+    if not (steps := turn[0]["parts"]):
         return {}
-    parts = {name: statistics.fmean(values) for name, values in root.parts.items()}
-    if synchronous and "wait" in parts:
-        # The last rank to arrive waits for nobody, so what it spends there is the engine's time.
-        travel = float(np.min([laps.parts["wait"] for laps in ranks], axis=0).mean())
-        parts["wait"] = max(0.0, parts["wait"] - travel)
-        parts["communicate"] += travel
-    step = statistics.fmean(root.seconds)
-    if root.compute_seconds is not None:
-        parts["compute"] = root.compute_seconds
-    elif "update" in parts:  # the trainer has accounted for all of its own time
-        parts["compute"] = max(0.0, step - sum(parts.values()))
-    counted = sum(parts.values())
-    if counted > step:  # they overlap. Shrinking all alike keeps the largest one the largest.
-        parts = {name: seconds * step / counted for name, seconds in parts.items()}
-    parts["other"] = max(0.0, step - counted)
+    if run.is_synchronous:
+        # The last rank to arrive waits for nobody, so its time in step() is the step's own.
+        own = [
+            min(rank.get("step", 0) for rank in ranks)
+            for ranks in zip(*(r["parts"] for r in turn), strict=False)
+        ]
+    else:
+        own = [step.get("step", 0) for step in steps]
+    parts = {name: _usual([s.get(name, 0) for s in steps]) for name in ("data", "compute", "other")}
+    parts["wait"] = _usual([s.get("step", 0) - least for s, least in zip(steps, own, strict=False)])
+    if only_updates:
+        parts["update"] = _usual(own)
+    elif run.stock:
+        parts["communicate"] = _usual(own)
+    else:
+        parts["update"] = min(_usual(own), _usual([step["update"] for step in steps]))
+        parts["communicate"] = _usual(own) - parts["update"]
     return {name: 1000 * seconds for name, seconds in sorted(parts.items())}
 
 
-def _traffic(run: Contender, ranks: Sequence[Laps], global_batch: float) -> dict[str, Any]:
-    steps = sum(sum(laps.samples) for laps in ranks) / global_batch
-    sent_to: Counter[str] = sum((Counter(laps.sent_to) for laps in ranks), Counter())
-    received = sum(sum(laps.received_from.values()) for laps in ranks)
-    if run.backend != "local" and run.workers > 1 and not any(laps.sent_to for laps in ranks):
+def traffic(run: Contender, turns: Sequence[Turn]) -> dict[str, Any]:
+    """Fields of a `RunResult`, for one step of every worker."""
+    answers = [own for turn in turns for own in turn]
+    steps = sum(own["steps"] for own in answers) / run.workers
+    sent_to: Counter[str] = sum((Counter(own["sent_to"]) for own in answers), Counter())
+    if not steps or (run.backend != "local" and run.workers > 1 and not sent_to):
         return {}  # this kernel does not count
     # Workers send to nothing but the servers, apart from a few bytes to the scheduler.
     loads = [*sorted(sent_to.values(), reverse=True), *[0] * run.servers][: run.servers]
     return {
-        "bytes_sent": sum(sent_to.values()) / run.workers / steps,
-        "bytes_received": received / run.workers / steps,
+        "bytes_sent": sent_to.total() / run.workers / steps,
+        "bytes_received": sum(own["bytes_received"] for own in answers) / run.workers / steps,
         "server_bytes": [load / steps for load in loads],
     }
+
+
+def staleness_of(turn: Turn) -> dict[str, int]:
+    pushes: Counter[str] = sum((Counter(own["staleness"]) for own in turn), Counter())
+    return {age: pushes[age] for age in sorted(pushes, key=int)}
+
+
+def _range_of_median(rates: list[float]) -> list[float] | None:
+    """By the sign test, which assumes nothing about how the turns' speeds are distributed."""
+    if (count := len(rates)) < FEWEST_TURNS:
+        return None
+    dropped, chance = 0, 1 / 2**count
+    while (chance := chance + math.comb(count, dropped + 1) / 2**count) <= _MISS:
+        dropped += 1
+    return [sorted(rates)[dropped], sorted(rates)[-1 - dropped]]
+
+
+def _usual(seconds: list[float]) -> float:
+    """The mean without the longest, which may have stalled."""
+    return statistics.fmean(sorted(seconds)[:-1] if len(seconds) > 2 else seconds)

@@ -15,17 +15,16 @@ class _Shown(ProgressListener):
     def __init__(self, bar: progress.Progress, epochs: int) -> None:
         self._bar, self._epochs = bar, epochs
         self._task = bar.add_task("preparing", total=None)
-        self._label = ""
 
     def say(self, text: str) -> None:
         self._bar.console.print(text, soft_wrap=True)
 
     def start(self, run: Contender, done: int, total: int) -> None:
-        self._label = f"[{done + 1}/{total}] {run.name}"
+        label = f"[{done + 1}/{total}] {run.name}"
         position = {"completed": done * self._epochs, "total": total * self._epochs}
-        self._bar.update(self._task, description=self._label, **position)  # type: ignore[arg-type]
+        self._bar.update(self._task, description=label, **position)  # type: ignore[arg-type]
         if self._bar.disable:
-            self.say(self._label)
+            self.say(label)
 
     def end_epoch(self) -> None:
         self._bar.advance(self._task)
@@ -33,7 +32,7 @@ class _Shown(ProgressListener):
     def end(self, run: RunResult) -> None:
         accuracy = "" if run.accuracy is None else f", {run.accuracy:.1%}"
         figures = "failed" if run.error else f"{run.step_ms:.2f} ms a step{accuracy}"
-        self.say(f"{'   ' if self._bar.disable else self._label + ':'} {figures}")
+        self.say(f"{run.name}: {figures}")
 
 
 @contextmanager

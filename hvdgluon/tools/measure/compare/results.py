@@ -1,51 +1,62 @@
 """A comparison's results, and `results.json`."""
 
 import json
-import math
-from dataclasses import asdict, dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Literal
+
+import msgspec
 
 from hvdgluon.errors import UsageError
-from hvdgluon.storage.atomic import replacing
 from hvdgluon.tools.measure.check.outcome import Outcome
 from hvdgluon.tools.measure.compare.settings import Script, Training
 from hvdgluon.tools.measure.contenders import Contender
+from hvdgluon.tools.outputs import write_json
 
 FORMAT = 2
 RESULTS_FILE = "results.json"
 REPORT_FILE = "report.html"
-_LARGEST = 1e100  # far above any figure, and products of a few such stay finite
+
+# The limits are far above any figure, and products of a few such stay finite.
+Figure = Annotated[float, msgspec.Meta(ge=0, le=1e100)]
+Speed = Annotated[float, msgspec.Meta(gt=0, le=1e100)]
+Count = Annotated[int, msgspec.Meta(ge=0, le=10**18)]
+Age = Annotated[str, msgspec.Meta(pattern="^[0-9]{1,6}$")]
 
 
 @dataclass(frozen=True)
 class EpochResult:
     """`samples` and `elapsed_seconds` count from the start of training."""
 
-    epoch: int
-    samples: int
-    elapsed_seconds: float
-    loss: float | None
-    accuracy: float
+    epoch: Count
+    samples: Count
+    elapsed_seconds: Figure
+    loss: Figure | None
+    accuracy: Figure
 
 
 @dataclass(frozen=True)
 class RunResult(Contender):
-    threads: int | None = None
-    samples_per_step: float | None = None
-    step_ms: float | None = None
-    samples_per_second: float | None = None
-    samples_per_second_range: list[float] | None = None
-    accuracy: float | None = None
-    max_weight_error: float | None = None
+    threads: Count | None = None
+    samples_per_step: Figure | None = None
+    step_ms: Figure | None = None
+    samples_per_second: Figure | None = None
+    samples_per_second_range: (
+        Annotated[list[Figure], msgspec.Meta(min_length=2, max_length=2)] | None
+    ) = None
+    turns: list[Speed] = field(default_factory=list)
+    disturbed_turns: list[Speed] = field(default_factory=list)
+    timing: Literal["turns", "overlapped", "blocking"] = "turns"
+    """The other two are of format 1: one stretch of steps, which overlapped or each finished."""
+    accuracy: Figure | None = None
+    max_weight_error: Figure | None = None
     path: str | None = None
-    compute_ms: float | None = None
-    time_ms: dict[str, float] = field(default_factory=dict)
-    bytes_sent: float | None = None
-    bytes_received: float | None = None
-    server_bytes: list[float] = field(default_factory=list)
-    staleness: dict[str, int] = field(default_factory=dict)
+    compute_ms: Figure | None = None
+    time_ms: dict[str, Figure] = field(default_factory=dict)
+    bytes_sent: Figure | None = None
+    bytes_received: Figure | None = None
+    server_bytes: list[Figure] = field(default_factory=list)
+    staleness: dict[Age, Annotated[int, msgspec.Meta(gt=0)]] = field(default_factory=dict)
     error: str | None = None
     history: list[EpochResult] = field(default_factory=list)
 
@@ -55,21 +66,23 @@ class Results:
     """It has either a `training` or a `script`."""
 
     training: Training | None
-    parameters: int
-    sparse_bytes: int = field(default=0, kw_only=True)
+    parameters: Count
+    cores: Count
+    threads_per_rank: Count
+    checked_steps: Count
+    sparse_bytes: Count = 0
     """Of the tables that have sparse gradients. Their weights are among the `parameters`."""
-    touched_bytes: int = field(default=0, kw_only=True)
+    touched_bytes: Count = 0
     """Of the rows of those tables that one sample touches, on average."""
-    cores: int
-    threads_per_rank: int
-    checked_steps: int
     fingerprint: str | None = None
-    unfinished: int = 0
+    unfinished: Count = 0
     notes: list[str] = field(default_factory=list)
     runs: list[RunResult] = field(default_factory=list)
     script: Script | None = None
     check: Outcome | None = None
     hosts: list[str] = field(default_factory=list)
+    host_options: list[str] = field(default_factory=list)
+    """Those by which the command reached them."""
 
     def __post_init__(self) -> None:
         if (self.training is None) == (self.script is None):
@@ -93,29 +106,21 @@ def write_results(results: Results, path: Path) -> None:
     write_json({"format": FORMAT, **asdict(results)}, path, option="--out")
 
 
-def write_json(document: dict[str, Any], path: Path, *, option: str) -> None:
-    text = json.dumps(_without_non_finite(document), indent=2, allow_nan=False)
-    write_whole(text + "\n", path, option=option)
-
-
-def write_whole(text: str, path: Path, *, option: str) -> None:
-    """`option` is what chose `path`."""
-    try:
-        with replacing(path) as temporary:
-            temporary.write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {path}: {error.strerror}. Choose another {option}."
-        ) from error
-
-
 def read_results(path: Path) -> Results:
     try:
         document = json.loads(path.read_bytes())
-        version = document.pop("format")
-        if version in (1, FORMAT):  # format 1 lacks only the check's distance
-            return _parsed(document, Results, "results")
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        version = document["format"]
+        if version in (1, FORMAT):
+            results = msgspec.convert(document, Results)
+            return _from_format_1(results) if version == 1 else results
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        RecursionError,
+        msgspec.MsgspecError,
+    ) as error:
         raise UsageError(
             f"Cannot read {path} ({type(error).__name__}: {error}). "
             "Give a results.json that hvdgluon compare wrote."
@@ -123,31 +128,22 @@ def read_results(path: Path) -> Results:
     raise UsageError(f"{path} has format {version}, but this hvdgluon reads {FORMAT}. Upgrade it.")
 
 
-def _parsed(value: Any, kind: Any, name: str) -> Any:
-    """`value` as a `kind`, so that a hand's mistake shows here and not in some later sum."""
-    origin, inner = get_origin(kind), get_args(kind)
-    if origin is UnionType:  # always with None
-        return None if value is None else _parsed(value, inner[0], name)
-    if isinstance(kind, type) and is_dataclass(kind) and isinstance(value, dict):
-        kinds = get_type_hints(kind)
-        return kind(**{key: _parsed(item, kinds[key], key) for key, item in value.items()})
-    if origin is dict and isinstance(value, dict):
-        return {key: _parsed(item, inner[1], name) for key, item in value.items()}
-    if origin is list and isinstance(value, list):
-        return [_parsed(item, inner[0], name) for item in value]
-    if kind in (int, float):
-        fits = type(value) in (int, kind) and 0 <= value < _LARGEST
-    else:
-        fits = value in inner if origin is Literal else type(value) is kind
-    if not fits:
-        raise ValueError(f"{name} cannot be {value!r:.40}")
-    return value
+def _from_format_1(results: Results) -> Results:
+    """It does not tell whether a run's steps overlapped, but its parts show that."""
+    alone = next((run for run in results.runs if run.backend == "local" and run.step_ms), None)
 
+    def blocked(run: RunResult) -> bool:
+        if results.script is None:  # the built-in loop that waited for each step timed no data
+            return "data" not in run.time_ms
+        # If steps overlap, the link's time is either taken for compute, or counted on top of it
+        # and leaves too little for it. Otherwise the compute is the reference's.
+        least = 0.0
+        if alone:
+            scale = results.global_batch(run) / (run.workers or 1) / results.global_batch(alone)
+            own = (alone.step_ms or 0) - sum(alone.time_ms.get(n, 0) for n in ("data", "update"))
+            least = scale * max(own, alone.compute_ms or 0) / 2
+        exchanging = run.time_ms.get("wait", 0) + run.time_ms.get("communicate", 0)
+        return least <= (run.compute_ms or 0) < exchanging
 
-def _without_non_finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
-    if isinstance(value, dict):
-        return {key: _without_non_finite(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_non_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    runs = [replace(r, timing="blocking" if blocked(r) else "overlapped") for r in results.runs]
+    return replace(results, runs=runs)

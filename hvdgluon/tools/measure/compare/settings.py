@@ -8,6 +8,7 @@ from itertools import product
 
 from hvdgluon.errors import UsageError, require_at_least
 from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.lab.link import Link
 from hvdgluon.launch.spec import check_processes
 from hvdgluon.tools.measure.contenders import (
     COMPRESSIONS,
@@ -17,11 +18,11 @@ from hvdgluon.tools.measure.contenders import (
     with_sync_batch_norm,
 )
 from hvdgluon.tools.measure.script.protocol import MOST_STEPS
-from hvdgluon.units import format_bandwidth
 
 # Rounding differences grow over a long run, so weights are compared early.
 CHECKED_STEPS = 10
 _CURVE_POINTS, _LEAST_STEPS_A_POINT = 6, 18
+_NO_LINK = Link()
 
 MODES = ("sync", "server-update", *COMPRESSIONS, *INDEPENDENT_MODES)
 _SEVERAL_MODES = {
@@ -80,6 +81,7 @@ class Script:
     written_for: str | None = None
     device: str | None = None
     counting: str | None = None
+    mode: str = "sync"
 
     def __post_init__(self) -> None:
         for option, steps in (("--steps", self.steps), ("--warm-up", self.warm_up)):
@@ -104,11 +106,6 @@ def _check_straggler(slowdown: float) -> None:
         )
 
 
-def warm_up_steps(steps: int) -> int:
-    """The first steps build graphs and connections, so they are not timed."""
-    return min(CHECKED_STEPS, steps // 2)
-
-
 def evaluated_steps(epochs: int, epoch_steps: int) -> list[int]:
     """The end of each epoch, and points within them where a few long epochs would draw no curve."""
     parts = max(1, min(_CURVE_POINTS // epochs, epoch_steps // _LEAST_STEPS_A_POINT))
@@ -130,7 +127,7 @@ def parse_modes(names: Sequence[str]) -> list[str]:
 def plan_runs(
     workers: Sequence[int],
     servers: Sequence[int],
-    bandwidths: Sequence[float | None] = (None,),
+    links: Sequence[Link] = (_NO_LINK,),
     modes: Sequence[str] = ("sync",),
     *,
     stock: bool = True,
@@ -141,22 +138,21 @@ def plan_runs(
     workers, servers = sorted(set(workers)), sorted(set(servers))
     check_processes("workers", workers[-1])
     check_processes("servers", servers[-1])
-    bandwidths = list(dict.fromkeys(bandwidths))
     runs = []
-    for bandwidth, count, mode in product(bandwidths, workers, modes):
-        share_a_host = bandwidth is None
+    for link, count, mode in product(links, workers, modes):
+        hosts = count if link.texts else 1
         if cluster is not None:
-            share_a_host = len(set(cluster.host_of_each_worker(count))) < count
-        for family in _families(mode, share_a_host):
+            hosts = len(set(cluster.host_of_each_worker(count)))
+        share_a_host = hosts < count or not (cluster or link.texts)
+        for family in _families(mode, share_a_host, hosts):
             on_kvstore = family.backend == "kvstore"
             for server_count in servers if on_kvstore else [family.servers]:
                 words = [family.name]
                 words += [f"w{count}"] * (len(workers) > 1)
                 words += [f"s{server_count}"] * (on_kvstore and len(servers) > 1)
-                if len(bandwidths) > 1 and bandwidth:
-                    words.append(format_bandwidth(bandwidth))
+                words += _words_that_vary(link, links)
                 run = replace(family, name=" ".join(words), workers=count, servers=server_count)
-                runs.append(replace(run, bandwidth=bandwidth))
+                runs.append(replace(run, **vars(link)))
                 if sync_batch_norm and count > 1 and run.is_synchronous and not run.stock:
                     runs.append(with_sync_batch_norm(runs[-1]))
     if sync_batch_norm and not any(run.sync_batch_norm for run in runs):
@@ -164,6 +160,18 @@ def plan_runs(
     return [run for run in runs if stock or not run.stock]
 
 
-def _families(mode: str, share_a_host: bool) -> list[Contender]:
-    found = [c for c in CONTENDERS.values() if c.mode == mode and not c.shared_memory]
-    return found + [CONTENDERS["hvdgluon-shared"]] * (mode == "sync" and share_a_host)
+def _words_that_vary(link: Link, links: Sequence[Link]) -> list[str]:
+    return [
+        "j" * (name == "jitter") + text
+        for name, text in link.texts.items()
+        if any(other.texts.get(name) != text for other in links)
+    ]
+
+
+def _families(mode: str, share_a_host: bool, hosts: int) -> list[Contender]:
+    """On one host, shared memory leaves the engine nothing to carry, so one engine will do."""
+    shared = ["hvdgluon-shared", "hvdgluon-kvstore-shared"][: min(hosts, 2) * share_a_host]
+    found = (c for c in CONTENDERS.values() if c.mode == mode)
+    return [
+        contender for contender in found if not contender.shared_memory or contender.name in shared
+    ]

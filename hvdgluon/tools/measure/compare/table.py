@@ -5,7 +5,7 @@ from rich.console import Console
 from rich.table import Table
 
 from hvdgluon.tools.measure.compare.results import Results
-from hvdgluon.tools.measure.compare.verdict import describe_workload, judge
+from hvdgluon.tools.measure.compare.verdict import describe_workload, judge, where_sync_gives_way
 
 
 def print_table(results: Results, console: Console | None = None) -> None:
@@ -33,8 +33,11 @@ def print_table(results: Results, console: Console | None = None) -> None:
         *(f"Note: {note}" for note in results.notes),
         *(f"{run.name} failed: {run.error}" for run in results.runs if run.error),
     ]
+    if overview := where_sync_gives_way(results):
+        lines += ["", "Synchronous training:", *(f"  {line}" for line in overview)]
     for verdict in judge(results):
         lines += ["", f"{verdict.title}:", *(f"  {a}: {b}" for a, b in verdict.findings.items())]
+        lines += ["", verdict.command]
     console.print("\n".join(lines), soft_wrap=True)
 
 

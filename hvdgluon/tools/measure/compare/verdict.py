@@ -1,15 +1,15 @@
-"""What a comparison found, in plain words."""
+"""What a comparison found, in plain words. It says only what the figures carry."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hvdgluon.tools.measure.compare.bottleneck import counted, find_bottleneck
+from hvdgluon.launch.lab.link import Link
+from hvdgluon.tools.measure.compare.bottleneck import COMPUTE, counted, find_bottleneck
+from hvdgluon.tools.measure.compare.command import command_for, edit_for
+from hvdgluon.tools.measure.compare.figures import is_tie, speed
 from hvdgluon.tools.measure.compare.results import Results, RunResult
 from hvdgluon.tools.measure.compare.settings import Script
-from hvdgluon.units import format_bandwidth
 
-LEAST_DIFFERENCE = 0.05
-"""Runs are not alternated, so a smaller difference in speed is noise however steady each was."""
 _ACCURACY_LOSS = 0.015
 _NAMED_TIES = 4
 _LOOSE_TIE = 1.25
@@ -21,6 +21,7 @@ class Verdict:
 
     title: str
     findings: dict[str, str]
+    command: str
 
 
 def describe_workload(results: Results) -> str:
@@ -28,7 +29,7 @@ def describe_workload(results: Results) -> str:
     if isinstance(workload, Script):
         what = f"{workload.title} {weights}: "
         what += f"device {workload.device}, " if workload.device else ""
-        what += f"{workload.steps} timed updates after {workload.warm_up}"
+        what += f"at least {workload.steps} timed updates after {workload.warm_up}"
     else:
         what = f"{workload.model} {weights} on {workload.data}: "
         what += f"epochs {workload.epochs}, global batch {workload.batch_size}"
@@ -43,9 +44,7 @@ def by_link(results: Results) -> dict[str, list[RunResult]]:
     groups: dict[str, list[RunResult]] = {}
     for run in results.runs:
         if run.backend != "local" and not run.error:
-            link = "your hosts" if results.hosts else "one host"
-            link = f"{format_bandwidth(run.bandwidth)} links" if run.bandwidth else link
-            groups.setdefault(f"On {link}", []).append(run)
+            groups.setdefault(f"On {_where(run.link, results)}", []).append(run)
     return groups
 
 
@@ -53,90 +52,187 @@ def reference_of(results: Results) -> RunResult | None:
     return next((run for run in results.runs if run.backend == "local" and not run.error), None)
 
 
-def fastest_alone(runs: Sequence[RunResult]) -> RunResult | None:
-    """What a distributed run has to beat: the reference, or a synchronous job of one."""
-    alone = (run for run in runs if run.workers == 1 and run.is_exact and not run.error)
-    return max(alone, key=speed, default=None)
+def choices(results: Results, link: Link) -> list[RunResult]:
+    """The settings that a user would choose from, with one process among them.
 
-
-def speed(run: RunResult) -> float:
-    return run.samples_per_second or 0
-
-
-def is_tie(one: RunResult, other: RunResult) -> bool:
-    slower, faster = sorted((one, other), key=speed)
-    slower_at_best = max(slower.samples_per_second_range or [speed(slower)])
-    faster_at_worst = min(faster.samples_per_second_range or [speed(faster)])
-    return slower_at_best >= faster_at_worst or _ratio(faster, slower) < 1 + LEAST_DIFFERENCE
+    Where ranks can meet in shared memory, nobody would send the same sums through an engine.
+    Whoever asks for batch norm across ranks chooses among the runs that have it.
+    """
+    runs = [r for r in results.runs if r.link == link and r.backend != "local" and not r.error]
+    shared = {run.workers for run in runs if run.shared_memory}
+    runs = [
+        run
+        for run in runs
+        if run.stock or run.shared_memory or run.mode != "sync" or run.workers not in shared
+    ]
+    if any(run.sync_batch_norm for run in runs):
+        runs = [run for run in runs if run.sync_batch_norm or run.workers == 1]
+    reference = reference_of(results)
+    return [run for run in filter(None, [reference, *runs]) if not _points_lost(run, reference)]
 
 
 def judge(results: Results) -> list[Verdict]:
-    return [Verdict(title, _findings(runs, results)) for title, runs in by_link(results).items()]
+    return [
+        _verdict(title, runs, ranked, results)
+        for title, runs in by_link(results).items()
+        if (ranked := sorted(choices(results, runs[0].link), key=speed, reverse=True))
+    ]
 
 
-def _findings(runs: list[RunResult], results: Results) -> dict[str, str]:
-    reference = reference_of(results)
-    alone = fastest_alone([reference, *runs] if reference else runs)
-    # A job of one distributes nothing. It is there as the start of the scaling curves.
-    runs = [run for run in runs if run.workers > 1] or runs
-    runs = sorted(runs, key=speed, reverse=True)
-    batch_norm = _batch_norm(runs)
-    # Whoever asks for batch norm across ranks chooses among the runs that have it.
-    runs = [run for run in runs if run.sync_batch_norm] or runs
-    # A stock trainer in a script does not tell where its time goes.
-    explained = next((run for run in runs if "compute" in run.time_ms), runs[0])
-    fastest, bottleneck = runs[0], find_bottleneck(explained, results)
-    whose = "" if explained is fastest else f" That is for {explained.name}."
-    changes = [bottleneck.cure] if bottleneck else []
-    if fastest.workers == 1:
-        alone, changes = None, ["Give --workers 2 or more, to see what distributing gains."]
-    elif alone and (speed(alone) > speed(fastest) or is_tie(alone, fastest)):
-        if bottleneck and bottleneck.name == "compute":  # its usual cure is more workers
-            changes = ["To give each worker more to do, raise the batch size."]
-        changes.insert(0, "Train in one process for now, since more gain nothing here.")
-    findings = {
-        "Fastest": _fastest(runs, alone),
-        "Bottleneck": bottleneck
-        and f"{bottleneck.name.capitalize()}. {bottleneck.evidence}.{whose}",
-        "Change": " ".join(changes),
-        "Accuracy": reference and _accuracy(runs, reference),
-        "Batch norm": batch_norm,
+def where_sync_gives_way(results: Results) -> list[str]:
+    """A line for each link, if other modes have run beside synchronous training on several."""
+    lines = []
+    for title, runs in by_link(results).items():
+        ranked = sorted((run for run in runs if run.workers > 1), key=speed, reverse=True)
+        exact = next((run for run in ranked if run.is_exact), None)
+        others = {run.mode: run for run in reversed(ranked) if not run.is_exact}
+        if exact and others:
+            faster = [
+                r for r in others.values() if speed(r) > speed(exact) and not is_tie(r, exact)
+            ]
+            faster.sort(key=speed, reverse=True)
+            gains = ", ".join(f"{run.mode} ({_ratio(run, exact):.2f} times)" for run in faster)
+            outcome = f"it gives way to {gains}" if gains else "no other mode is clearly faster"
+            lines.append(f"{title}, {outcome}.")
+    return lines if len(lines) > 1 else []
+
+
+def _verdict(
+    title: str, runs: list[RunResult], ranked: list[RunResult], results: Results
+) -> Verdict:
+    leader = ranked[0]
+    tied = [run for run in ranked if run is leader or is_tie(leader, run)]
+    advised = min(tied, key=_complexity)
+    findings: dict[str, str | None]
+    if doubt := _doubt(tied):
+        # Without a winner, the command is the one that the user would have typed anyway.
+        advised = min(tied, key=lambda run: (run.workers == 1, _complexity(run)))
+        findings = {"No winner": f"{doubt} The command below is only the simplest candidate."}
+    else:
+        findings = {"Fastest": _fastest(advised, tied, ranked)}
+        findings |= _explanation(advised, ranked, results)
+        findings["Accuracy"] = _accuracy(advised, runs, reference_of(results))
+        findings["Batch norm"] = _batch_norm(runs)
+    mend = "Mend the mistakes above: `hvdgluon check --patch FILE` writes the cures that it finds."
+    first = [mend if results.check and results.check.findings else None, edit_for(advised, results)]
+    findings["First"] = " ".join(filter(None, first))
+    told = {heading: text for heading, text in findings.items() if text}
+    return Verdict(title, told, command_for(advised, results))
+
+
+def _complexity(run: RunResult) -> tuple:
+    processes = run.workers + run.servers
+    return (
+        not run.is_exact,
+        processes,
+        run.backend != "local",
+        run.stock,
+        run.mode != "sync",
+        run.name,
+    )
+
+
+def _doubt(tied: Sequence[RunResult]) -> str | None:
+    """A tie between runs that are far apart shows unsteady timing, not equal speed."""
+    if any(run.disturbed_turns and not run.samples_per_second_range for run in tied):
+        return (
+            "Other programs took the cores during too many turns. End them, or raise --budget, and "
+            "compare again."
+        )
+    if not all(run.samples_per_second_range for run in tied):
+        return "Too few turns were timed."
+    if (gap := _ratio(tied[0], tied[-1])) >= _LOOSE_TIE:
+        return (
+            f"The timing is so unsteady that it hides a factor of {gap:.1f}, between "
+            f"{_names(tied)}. Raise --budget, or use a quieter machine, and compare again with "
+            "--fresh."
+        )
+    return None
+
+
+def _fastest(advised: RunResult, tied: Sequence[RunResult], ranked: Sequence[RunResult]) -> str:
+    text = f"{_name(advised)}, at {speed(advised):,.0f} samples a second."
+    if others := [run for run in tied if run is not advised]:
+        text = f"A tie between {_names(tied)}. The simplest is {text}"
+    rivals = {
+        "one process alone": [run for run in ranked if run.workers == 1],
+        "the fastest stock trainer": [run for run in ranked if run.stock and run.workers > 1],
     }
-    if fastest.workers > 1:
-        findings |= {"Engine": _engine(runs), "Servers": _servers(runs, results)}
-    return {heading: text for heading, text in findings.items() if text}
+    if advised.workers == 1:
+        rivals = {"the fastest job of several": [run for run in ranked if run.workers > 1]}
+    beaten = (
+        f"{_ratio(advised, runs[0]):.2f} times as fast as {name}"
+        for name, runs in rivals.items()
+        if runs and runs[0] not in (advised, *others) and not is_tie(advised, runs[0])
+    )
+    return f"{text} That is {claims}." if (claims := ", and ".join(beaten)) else text
 
 
-def _fastest(runs: Sequence[RunResult], alone: RunResult | None) -> str:
-    best, *others = runs
-    tied = [run for run in others if is_tie(best, run)]
-    text = f"{best.name}, at {speed(best):,.0f} samples a second."
-    if tied:
-        names = ", ".join(run.name for run in tied[:_NAMED_TIES])
-        unnamed = f" and {len(tied) - _NAMED_TIES} more" * (len(tied) > _NAMED_TIES)
-        text += f" Within noise it is a tie with {names}{unnamed}.{_doubt(best, tied[-1])}"
-    stock = next((run for run in runs if run.stock), None)
-    if stock and not is_tie(best, stock):
-        text += f" That is {_ratio(best, stock):.2f} times the fastest stock trainer."
-    if alone and is_tie(best, alone):
-        text += f" It is a tie with one process alone.{_doubt(best, alone)}"
-    elif alone and speed(best) > speed(alone):
-        text += f" It is {_ratio(best, alone):.2f} times as fast as one process alone."
-    elif alone:
-        text += f" One process alone is {_ratio(alone, best):.2f} times as fast."
-    return text
+def _explanation(
+    advised: RunResult, ranked: Sequence[RunResult], results: Results
+) -> dict[str, str | None]:
+    if not (several := [run for run in ranked if run.workers > 1]):
+        return {"Change": "Give --workers 2 or more, to see what distributing gains."}
+    explained = advised if advised.workers > 1 else several[0]
+    findings: dict[str, str | None] = {}
+    if bottleneck := find_bottleneck(explained, results):
+        whose = "" if explained is advised else f" That is for {explained.name}."
+        findings["Bottleneck"] = f"{bottleneck.name.capitalize()}. {bottleneck.evidence}.{whose}"
+        findings["Change"] = bottleneck.cure
+        if explained is not advised and bottleneck.name == COMPUTE:
+            findings["Change"] = "One process keeps these cores as busy. Workers need more of them."
+    if explained is advised:
+        findings |= {
+            "Engine": _engine(advised, several, results),
+            "Servers": _servers(advised, several),
+        }
+    return findings
 
 
-def _accuracy(runs: Sequence[RunResult], reference: RunResult) -> str | None:
-    def loss(run: RunResult) -> float:
-        return (reference.accuracy or 0) - (run.accuracy or 0)
-
-    if loss(runs[0]) <= _ACCURACY_LOSS:
+def _engine(advised: RunResult, ranked: Sequence[RunResult], results: Results) -> str | None:
+    if advised.shared_memory and len(results.hosts) < 2:
+        return "The ranks meet in shared memory, so the engine hardly matters and needs no server."
+    names = {"horovod": "Horovod", "kvstore": "the kvstore"}
+    alike = (r for r in ranked if (r.mode, r.workers) == (advised.mode, advised.workers))
+    other = next((run for run in alike if run.backend != advised.backend), None)
+    if not other or not {advised.backend, other.backend} <= names.keys():
         return None
-    text = f"{runs[0].name} ends {100 * loss(runs[0]):.1f} points below the reference."
-    sound = next((run for run in runs if loss(run) <= _ACCURACY_LOSS), None)
-    within = f"within {100 * _ACCURACY_LOSS:g} points"
-    return f"{text} The fastest {within} is {sound.name}." if sound else f"{text} None is {within}."
+    if is_tie(advised, other) or speed(other) > speed(advised):
+        return (
+            "The two engines tie" + ", and Horovod needs no servers" * (not advised.servers) + "."
+        )
+    ratio, (own, theirs) = _ratio(advised, other), (names[r.backend] for r in (advised, other))
+    return f"With {advised.workers} workers, {own} is {ratio:.2f} times as fast as {theirs}."
+
+
+def _servers(advised: RunResult, ranked: Sequence[RunResult]) -> str | None:
+    alike = [
+        run for run in ranked if (run.family, run.workers) == (advised.family, advised.workers)
+    ]
+    if len(alike) < 2:
+        return None
+    fewest, text = (
+        min(alike, key=lambda run: run.servers),
+        f"Use {counted(advised.servers, 'server')}.",
+    )
+    if not is_tie(advised, fewest):
+        text += f" That is {_ratio(advised, fewest):.2f} times as fast as {fewest.servers}."
+    return text + " More are not clearly faster." * any(r.servers > advised.servers for r in alike)
+
+
+def _accuracy(advised: RunResult, runs: Sequence[RunResult], alone: RunResult | None) -> str | None:
+    if not advised.is_exact and advised.accuracy is None:
+        return f"{advised.name} takes other steps than one process. Its accuracy was not measured."
+    fastest = max(runs, key=speed)
+    if speed(fastest) > speed(advised) and (points := _points_lost(fastest, alone)):
+        return f"{fastest.name} is left out: it ends {points:.1f} points below one process."
+    return None
+
+
+def _points_lost(run: RunResult, reference: RunResult | None) -> float:
+    """Zero if they are too few to matter."""
+    lost = ((reference and reference.accuracy) or 0) - (run.accuracy or 0)
+    return 100 * lost if lost > _ACCURACY_LOSS else 0
 
 
 def _batch_norm(runs: Sequence[RunResult]) -> str | None:
@@ -152,60 +248,21 @@ def _batch_norm(runs: Sequence[RunResult]) -> str | None:
     return f"Across ranks, a step takes {', '.join(costs)}." if costs else None
 
 
-def _engine(runs: Sequence[RunResult]) -> str | None:
-    """Between hvdgluon's exact runs through the engines, at the largest size."""
-    exact = [run for run in runs if run.is_exact and not run.stock and not run.shared_memory]
-    workers = max((run.workers for run in exact), default=0)
-    best = {run.backend: run for run in reversed(exact) if run.workers == workers}
-    if len(best) < 2:
-        return None
-    names = {"horovod": "Horovod", "kvstore": "the kvstore"}
-    faster, slower = sorted(best.values(), key=speed, reverse=True)
-    if doubt := _doubt(faster, slower):
-        return f"With {workers} workers it is a tie.{doubt}"
-    if is_tie(faster, slower):
-        return f"With {workers} workers it is a tie, and Horovod needs no servers."
-    return (
-        f"With {workers} workers {names[faster.backend]} is {_ratio(faster, slower):.2f} times "
-        f"as fast as {names[slower.backend]}."
-    )
+def _where(link: Link, results: Results) -> str:
+    if not (texts := link.texts):
+        return "your hosts" if results.hosts else "one host"
+    others = ", ".join(f"{text} of {name}" for name, text in texts.items() if name != "bandwidth")
+    return f"{texts.get('bandwidth', '')} links{' with ' * bool(others)}{others}".strip()
 
 
-def _servers(runs: Sequence[RunResult], results: Results) -> str | None:
-    """For the first of hvdgluon's modes on the kvstore, at the largest size."""
-    ours = [run for run in runs if run.backend == "kvstore" and not run.stock]
-    if not ours:
-        return None
-    best = max(ours, key=lambda run: (run.mode == "sync", run.workers, speed(run)))
-    counts = [run for run in ours if (run.mode, run.workers) == (best.mode, best.workers)]
-    if len(counts) < 2:
-        return None
-    counts.sort(key=lambda run: run.servers)
-    fewest, most = counts[0], counts[-1]
-    start = f"With {best.workers} workers, {best.family}"
-    if is_tie(fewest, best):
-        if doubt := _doubt(best, fewest):
-            return f"{start} with {best.servers} is a tie with {fewest.servers}.{doubt}"
-        crowded = f" Here the workers and servers share {counted(results.cores, 'core')}."
-        crowded *= results.outnumber_cores(most.workers + most.servers)
-        return f"{start} gains nothing from more than {fewest.servers}.{crowded}"
-    enough = next(run for run in counts if is_tie(run, best) and not is_tie(run, fewest))
-    more = ", and no faster with more" * (enough is not most and not _doubt(best, enough))
-    return (
-        f"{start} is {_ratio(enough, fewest):.2f} times as fast with {enough.servers} as with "
-        f"{fewest.servers}{more}."
-    )
+def _name(run: RunResult) -> str:
+    return "one process" if run.backend == "local" else run.name
 
 
-def _doubt(one: RunResult, other: RunResult) -> str:
-    """A tie between runs that are far apart shows unsteady timing, not equal speed."""
-    gap = max(_ratio(one, other), _ratio(other, one))
-    if gap < _LOOSE_TIE or not is_tie(one, other):
-        return ""
-    return (
-        f" The timing is so unsteady that it hides a factor of {gap:.1f}: "
-        "time more steps, or use a quieter machine."
-    )
+def _names(runs: Sequence[RunResult]) -> str:
+    names = [_name(run) for run in runs[:_NAMED_TIES]]
+    names += [f"{len(runs) - _NAMED_TIES} more"] * (len(runs) > _NAMED_TIES)
+    return f"{', '.join(names[:-1])} and {names[-1]}"
 
 
 def _ratio(one: RunResult, other: RunResult) -> float:

@@ -1,13 +1,12 @@
-"""One rank of one run of a built-in model: its batches, evaluations and report."""
+"""One rank of one run of a built-in model: it trains to the end, and then takes turns."""
 
+import base64
 import gc
-import statistics
-import sys
+import itertools
+import tempfile
 import time
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import pairwise
-from pathlib import Path
 
 import mxnet as mx
 import numpy as np
@@ -17,90 +16,94 @@ from hvdgluon.data.datasets import load_data
 from hvdgluon.data.datasets.splits import Samples
 from hvdgluon.models import build_model, trained_parameters
 from hvdgluon.tensors.parameters import storage_types
-from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, evaluated_steps, warm_up_steps
-from hvdgluon.tools.measure.compare.workspace import EPOCH_DONE, RankReport, Workspace
-from hvdgluon.tools.measure.loop import Loop
+from hvdgluon.tools.measure.compare.settings import CHECKED_STEPS, Training, evaluated_steps
+from hvdgluon.tools.measure.connection import Connection, Message
+from hvdgluon.tools.measure.contenders import Contender
+from hvdgluon.tools.measure.laps import memory_report
+from hvdgluon.tools.measure.loop import Batches, Loop
 from hvdgluon.tools.measure.trainers import join
 from hvdgluon.tools.measure.variants import model_for
 from kvstore.heap import keep_freed_memory
 
-_COMPUTE_SECONDS = 0.25
-
 
 class Rank:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace, self.orders = workspace, workspace.read_orders()
-        self.training, self.run = training, run = self.orders.training, self.orders.run
+    def __init__(self, connection: Connection, order: Message) -> None:
+        self.connection = connection
+        self.training = training = Training(**order["training"])
+        self.run = run = Contender(**order["contender"])
         np.random.seed(training.seed)  # a user's function may draw its data at random
         self.data = data = load_data(training.data)
         model = model_for(run, training.model)
         self.net = build_model(model, data.shape, data.classes, seed=training.seed)
-        self.net.load_parameters(str(workspace.initial_weights))
+        with tempfile.NamedTemporaryFile(buffering=0) as initial:
+            initial.write(base64.b64decode(order["weights"]))
+            self.net.load_parameters(initial.name)
         sgd = {"learning_rate": training.learning_rate, "momentum": training.momentum}
         joined = join(run, self.net, "sgd", sgd, training.batch_size)
-        self.rank, self.loop = joined.rank, Loop(self.net, joined)
+        self.rank = joined.rank
+        is_last = 0 < self.rank == run.workers - 1
+        self.loop = Loop(self.net, joined, training.straggler if is_last else 1)
         mx.random.seed(training.seed + self.rank)  # ranks must not share dropout masks
         # Full batches only: the stock kvstore trainer raises when the batch size changes.
         self.epoch_steps = len(data.train) // training.batch_size
-        marks = evaluated_steps(training.epochs, self.epoch_steps)
-        self.report = RankReport(marks, [0.0] * len(marks), [0.0] * len(marks))
 
-    def train(self) -> None:
-        """In stretches of global batches, between which the weights can be looked at."""
-        report, total = self.report, self.training.epochs * self.epoch_steps
-        checked, warm_up = min(CHECKED_STEPS, total), warm_up_steps(total)
-        cuts = sorted({0, *report.marks, checked, warm_up})
-        slowdown = self.training.straggler if 0 < self.rank == self.run.workers - 1 else 1
+    def learn(self, to_the_end: bool) -> Message:
+        """In stretches of global batches, between which the weights can be looked at.
+
+        The answer's `marks` are the steps after which rank 0 has evaluated the net.
+        """
+        marks = evaluated_steps(self.training.epochs, self.epoch_steps)
+        seconds, loss_sums, accuracies = [0.0] * len(marks), [0.0] * len(marks), []
+        checked = min(CHECKED_STEPS, marks[-1])
+        cuts = [cut for cut in sorted({0, *marks, checked}) if to_the_end or cut <= checked]
         gc.collect()  # or its first pass over the imports stalls some step for 0.1 s
-        for start, stop in pairwise(cuts):
-            mark, timed = bisect_left(report.marks, stop), start >= warm_up
-            self.loop.recorder.start_traffic()
-            began = time.perf_counter()
-            self.loop.start(timed=timed)
-            for indices in self._own_batches(start, stop):
-                x, y = _stack(self.data.train, indices)
-                loss = self.loop.step(x, y, slowdown=slowdown)
-                report.loss_sums[mark] += float(loss.asnumpy().sum())
-            self.loop.settle(charged=True)
-            report.seconds[mark] += time.perf_counter() - began
-            if timed:
-                self.loop.recorder.stop_traffic()
+        for start, stop in itertools.pairwise(cuts):
+            mark, began = bisect_left(marks, stop), time.perf_counter()
+            for x, y in self._batches(start, self._shares(start, stop)):
+                loss_sums[mark] += float(self.loop.step(x, y).asnumpy().sum())
+            self.loop.recorder.wait()
+            seconds[mark] += time.perf_counter() - began
             with self.loop.joined.settled():
                 if stop == checked:
-                    self.workspace.write_weights(self.rank, _trained_weights(self.net))
-                    if self.orders.only_weights:
-                        return
-                if stop in report.marks and self.rank == 0:
-                    report.accuracies.append(self._accuracy())
+                    weights = _trained_weights(self.net)
+                if stop in marks and self.rank == 0 and to_the_end:
+                    accuracies.append(self._accuracy())
                     if stop % self.epoch_steps == 0:
-                        print(EPOCH_DONE)
-        report.laps = self.loop.recorder.laps()
-        if self.rank == 0:
-            report.laps.compute_seconds = self._time_compute()
-        self.workspace.write_report(self.rank, report)
+                        self.connection.tell("epoch")
+        return self.loop.recorder.report() | {
+            "marks": marks,
+            "seconds": seconds,
+            "loss_sums": loss_sums,
+            "accuracies": accuracies,
+            "weights": base64.b64encode(weights.astype(np.float32).data).decode(),
+            "memory": memory_report([]),
+        }
 
-    def _own_batches(self, start: int, stop: int) -> Iterator[np.ndarray]:
-        """A share of each global batch; or, where ranks do not wait, whichever share is next."""
+    def endless_batches(self) -> Batches:
+        shares = range(self.rank, self.epoch_steps * self.run.workers, self.run.workers)
+        for epoch in itertools.count(self.training.epochs):
+            yield from self._batches(epoch * self.epoch_steps, iter(shares))
+
+    def _shares(self, start: int, stop: int) -> Iterator[int]:
+        """One of each global batch; or, where ranks do not wait, whichever is next."""
+        count = (stop - start) * self.run.workers
+        if self.run.is_synchronous:
+            yield from range(self.rank, count, self.run.workers)
+            return
+        while True:
+            self.connection.tell("claim", stretch=start)
+            if (share := self.connection.receive()["share"]) >= count:
+                return
+            yield share
+
+    def _batches(self, start: int, shares: Iterator[int]) -> Batches:
         size, workers = self.training.batch_size, self.run.workers
         epoch, first = divmod(start, self.epoch_steps)
         order = np.random.default_rng([self.training.seed, epoch]).permutation(len(self.data.train))
-        count = (stop - start) * workers
-        in_turn = range(self.rank, count, workers)
-        for number in in_turn if self.run.is_synchronous else self.workspace.claim(start, count):
+        for number in shares:
             step, share = divmod(first * workers + number, workers)
-            yield np.array_split(order[step * size : (step + 1) * size], workers)[share]
-
-    def _time_compute(self) -> float:
-        """Forward and backward on one share, now that the other ranks have left the cores."""
-        share = -(-self.training.batch_size // self.run.workers)
-        x, y = _stack(self.data.train, np.arange(share))
-        seconds: list[float] = []
-        while len(seconds) < 3 or sum(seconds) < _COMPUTE_SECONDS:
-            began = time.perf_counter()
-            self.loop.backward(x, y)
-            mx.nd.waitall()
-            seconds.append(time.perf_counter() - began)
-        return statistics.median(seconds)
+            indices = np.array_split(order[step * size : (step + 1) * size], workers)[share]
+            yield _stack(self.data.train, indices)
 
     def _accuracy(self) -> float:
         samples, metric = self.data.test, mx.metric.Accuracy()
@@ -126,6 +129,16 @@ def _whole(param: gluon.Parameter) -> mx.nd.NDArray:
     return param.data()
 
 
-if __name__ == "__main__":
+def serve() -> None:
     keep_freed_memory()  # init() does, which would speed up the compute of our runs alone
-    Rank(Workspace(Path(sys.argv[1]))).train()
+    connection = Connection()
+    order = connection.receive()
+    rank = Rank(connection, order)
+    connection.answer(**rank.learn(order["to_the_end"]))
+    batches = rank.endless_batches()
+    while True:
+        connection.answer(**rank.loop.take_turn(connection.receive(), batches))
+
+
+if __name__ == "__main__":
+    serve()

@@ -1,4 +1,4 @@
-"""Watching a user's script for some updates, and then ending it.
+"""Watching a user's script, some updates at a time.
 
-`job` launches the script under `__main__`, whose `watcher` reports as `protocol` says.
+`job` launches it under `__main__`, whose `watcher` carries out the orders of `protocol`.
 """

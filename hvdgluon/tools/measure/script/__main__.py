@@ -4,7 +4,9 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import msgspec
 
 from hvdgluon.drop_in.private import overlay
 from hvdgluon.drop_in.private.downloads import Downloads
@@ -15,26 +17,31 @@ from hvdgluon.drop_in.single.start import SingleProcess
 from hvdgluon.hooks import when_imported
 from hvdgluon.launch.exits import exit_now
 from hvdgluon.launch.keeper import SCRATCH_VARIABLE
-from hvdgluon.tools.measure.script.protocol import ORDERS_VARIABLE, Enough, Orders, Reporter
+from hvdgluon.storage.atomic import replacing
+from hvdgluon.tools.measure.connection import Connection
+from hvdgluon.tools.measure.script.protocol import FOLDER_VARIABLE, Orders
 
-if TYPE_CHECKING:
-    from hvdgluon.tools.measure.script.watcher import Watcher
-
-_SEED = "check"
+_SEED, _HOROVOD = "check", "horovod.mxnet"
 
 
 def main() -> None:
-    orders, rank = Orders.from_env(), int(os.environ["HVDGLUON_RANK"])
-    # The ranks of a stock script read each other's files.
-    overlay.enter(f"{orders.run}/{rank if orders.replaces == 'all' else 'all'}")
-    del os.environ[ORDERS_VARIABLE]
-    reporter, single = Reporter(), None
+    overlay.enter(os.environ[FOLDER_VARIABLE].format(rank=os.environ["HVDGLUON_RANK"]))
+    connection = Connection()
+    orders = msgspec.convert(connection.receive(), Orders)
+    for path, text in orders.files.items():
+        with replacing(Path(path).resolve()) as copy:
+            copy.write_bytes(text.encode("latin-1"))
+    single = None
     if orders.replaces == "all" and orders.contender.workers > 1:
-        single = SingleProcess(rank, _SEED)
+        single = SingleProcess(connection.rank, _SEED)
     elif orders.replaces == "all":
         EqualGenerators(_SEED)
+    elif orders.task == "check":
+        # So that a script always gets the same verdict. MXNet's own default seed is a constant.
+        EqualGenerators(f"{_SEED} {connection.rank}", seeds_mxnet=False)
+        _start_with_own_gpu(connection.rank)
     drop_in = DropIn(single)
-    watchers: list[Watcher] = []
+    watchers: list[Any] = []
     folder = Path(os.environ[SCRATCH_VARIABLE]) / "downloads"
     Downloads(folder, lambda: not any(watcher.updates for watcher in watchers))
 
@@ -44,24 +51,37 @@ def main() -> None:
         from hvdgluon.tools.measure.script.stopwatch import Stopwatch
 
         kinds: Any = {"time": Stopwatch, "check": Observer, "weights": WeightReader}
-        watchers.append(kinds[orders.task](orders, reporter, drop_in))
+        watchers.append(kinds[orders.task](orders, connection, drop_in))
 
     program = Program(sys.argv[1:])
     if orders.replaces != "nothing":
         drop_in.install()
     when_imported("mxnet", start_watching)
+    if orders.task == "check" and orders.contender.name == "stock-horovod":
+        when_imported(_HOROVOD, lambda: watchers[0].collectives.follow_horovod(_HOROVOD))
     try:
         program.run()
-    except Enough:
-        return
     except BaseException as error:
         for watcher in watchers:
             watcher.describe()
         exit_now(_show(error))  # a stock kvstore would wait for the other ranks
     for watcher in watchers:
-        watcher.script_has_ended()
-    if not watchers:
-        reporter.send("end", problem="The script ended without importing MXNet.", early=True)
+        watcher.describe()
+    connection.tell("end", updates=sum(watcher.updates for watcher in watchers))
+    while True:  # an exit would take the engine from the other ranks
+        for watcher in watchers:
+            watcher.end_turn()
+        if not watchers:
+            connection.answer()
+        connection.receive()
+
+
+def _start_with_own_gpu(rank: int) -> None:
+    """Every rank of a check has the local rank 0, so all would choose the first GPU."""
+    every = ",".join(str(n) for n, _ in enumerate(Path("/dev").glob("nvidia[0-9]*")))
+    gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
+    if rank and len(gpus) > 1:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[rank:] + gpus[:rank])
 
 
 def _show(error: BaseException) -> int:

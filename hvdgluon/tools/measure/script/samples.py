@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from mxnet.io import DataDesc
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors.arrays import arrays_in
@@ -36,6 +37,12 @@ class SampleCount:
                 if shape not in self._counts:
                     self._counts[shape] = self._count(shape, head)
                 self._counted += self._counts[shape]
+
+    def note_batch(self, batch: Any, descriptions: list[Any]) -> None:
+        """Of a Module."""
+        axis = max(0, DataDesc.get_batch_axis(getattr(descriptions[0], "layout", None)))
+        self.rule = "counted by the batch axis of the Module's data"
+        self._counted += (batch[0] if isinstance(batch, list) else batch).data[0].shape[axis]
 
     def take(self) -> int:
         """Those since the last step. A second trainer on one backward pass gets the same."""

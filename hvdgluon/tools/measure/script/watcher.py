@@ -1,4 +1,4 @@
-"""Following a script's forward passes and updates, whichever trainer it uses."""
+"""Following a script's forward passes and updates, whichever trainer or Module it uses."""
 
 import math
 import threading
@@ -15,12 +15,11 @@ import hvdgluon as hg
 from hvdgluon.comm.job import has_joined
 from hvdgluon.drop_in.replacements import DropIn
 from hvdgluon.hooks import replace
-from hvdgluon.launch.exits import exit_now
 from hvdgluon.stock import StockCompatibleTrainer
-from hvdgluon.tensors.parameters import is_initialized
-from hvdgluon.tensors.watching import parameters_of
+from hvdgluon.tensors.learners import Learner, devices_of, given_optimizer, weights_of
+from hvdgluon.tools.measure.connection import Connection, Message
 from hvdgluon.tools.measure.script import sources
-from hvdgluon.tools.measure.script.protocol import About, Enough, Orders, Reporter
+from hvdgluon.tools.measure.script.protocol import About, Orders
 from hvdgluon.tools.measure.script.samples import SampleCount
 from hvdgluon.trainers.base import BaseTrainer
 from hvdgluon.users_code import users_files
@@ -39,78 +38,75 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 class Watcher(ABC):
-    """With several trainers, an update ends at each step of the one that steps most often."""
+    """With several learners, an update ends at each step of the one that steps most often."""
 
-    def __init__(self, orders: Orders, reporter: Reporter, drop_in: DropIn) -> None:
-        self.orders, self.reporter = orders, reporter
-        self.updates = 0
+    def __init__(self, orders: Orders, connection: Connection, drop_in: DropIn) -> None:
+        self.orders, self.connection, self.drop_in = orders, connection, drop_in
+        self.order: Message = {"steps": orders.steps}
+        self.updates = self.updates_in_turn = 0
         self.samples = SampleCount()
-        self.trainers: list[gluon.Trainer] = []
+        self.learners: list[Learner] = []
         """Those that have stepped, in that order."""
-        self.in_step = False
-        self._drop_in = drop_in
-        self.is_recording = False
-        self.in_block = False
-        self._lead: gluon.Trainer | None = None
-        self._since_lead: list[gluon.Trainer] = []
-        self._finished = False
+        self.in_step = self.in_block = self.is_recording = False
+        self._lead: Learner = None
+        self._since_lead: list[Learner] = []
+        self._modules: dict[int, mx.mod.Module] = {}
         around(gluon.Block, "__call__", self._note_block)
         around(autograd, "set_recording", self._set_recording)
         around(autograd, "backward", self._backward)
         around(NDArray, "backward", self._backward)
-        around(mx.mod.Module, "update", self._refuse_module)
+        around(mx.mod.Module, "forward", self._forward_module)
+        around(mx.mod.Module, "update", self._update_module)
         for kind in (gluon.Trainer, StockCompatibleTrainer):
-            around(kind, "update", self._step)
+            around(kind, "update", self._step_trainer)
         for kind in (gluon.Trainer, BaseTrainer):
-            around(kind, "step", self._step)
+            around(kind, "step", self._step_trainer)
 
     @abstractmethod
-    def run_step(self, trainer: gluon.Trainer, count: Any, run: Callable[[], None]) -> None: ...
+    def run_step(self, learner: Learner, count: Any, run: Callable[[], None]) -> None:
+        """`count` is the argument of step(). A Module has None."""
 
     @abstractmethod
+    def report(self) -> Message:
+        """The answer to the order."""
+
     def on_update(self, samples: float) -> bool:
-        """True once it has seen enough."""
+        """True once the order is carried out."""
+        return self.updates_in_turn >= self.order["steps"]
 
-    @abstractmethod
-    def finish(self) -> str | None:
-        """Send what is left to report. Returns why it is too little, if it is."""
+    def on_order(self) -> None:  # noqa: B027 (optional)
+        """A new `order` has come."""
 
-    def on_record(self) -> None:  # noqa: B027 (optional)
-        """The script has entered autograd.record()."""
+    def on_training_pass(self) -> None:  # noqa: B027 (optional)
+        """The script is about to enter autograd.record(), or to run a Module for training."""
 
-    def on_inference(self) -> None:  # noqa: B027 (optional)
-        """The script is about to call a net outside autograd.record()."""
+    def on_inference(self, net: Any) -> None:  # noqa: B027 (optional)
+        """The script is about to run a net in any other way."""
 
-    def script_has_ended(self) -> None:
-        never = (
-            "The script ended without a step of a gluon.Trainer or of one of hvdgluon's trainers. "
-            "Pass it the arguments that make it train."
-        )
-        if not self._finished:
-            self._end(None if self.updates else never, early=True)
+    def end_turn(self) -> None:
+        self.connection.answer(**self.report())
 
     def describe(self) -> None:
-        ours = [trainer for trainer in self.trainers if isinstance(trainer, BaseTrainer)]
-        written_for = self._drop_in.engine
+        ours = [learner for learner in self.learners if isinstance(learner, BaseTrainer)]
+        written_for = self.drop_in.engine
         if any(not _is_stand_in(trainer) for trainer in ours) or (has_joined() and not written_for):
             written_for = "hvdgluon"
         modes = {hg.AsyncTrainer: "async", hg.ElasticTrainer: "easgd"}
         mode = next((m for k, m in modes.items() if any(isinstance(t, k) for t in ours)), "sync")
-        trained = {p for t in self.trainers for p in parameters_of(t) if p.grad_req != "null"}
-        weights = list(filter(is_initialized, trained))
-        files = users_files()
+        weights = (weight for learner in self.learners for weight in weights_of(learner))
+        trained = {weight.name: math.prod(weight.shape) for weight in weights if weight.gradients}
+        devices = {str(ctx) for learner in self.learners for ctx in devices_of(learner)}
         about = About(
-            written_for or ("one process" if self.trainers else None),
+            written_for or ("one process" if self.learners else None),
             mode,
             needs_servers=mode != "sync" or any(map(_updates_on_our_servers, ours)),
-            parameters=sum(math.prod(weight.shape) for weight in weights),
-            device=", ".join(sorted({str(ctx) for weight in weights for ctx in weight.list_ctx()}))
-            or None,
-            counting=self.samples.rule if self.trainers else None,
-            sources=sources.digest_of_files(files),
-            rate_changes=list(sources.calls_of("set_learning_rate", files)),
+            parameters=sum(trained.values()),
+            device=", ".join(sorted(devices)) or None,
+            counting=self.samples.rule if self.learners else None,
+            has_module=bool(self._modules),
+            sources=sources.digest_of_files(users_files()),
         )
-        self.reporter.send("about", **asdict(about))
+        self.connection.tell("about", about=asdict(about))
 
     def _note_block(self, call: Any, block: gluon.Block, *inputs: Any) -> Any:
         if self.in_block:
@@ -118,8 +114,8 @@ class Watcher(ABC):
         if not isinstance(block, gluon.loss.Loss):
             if self.is_recording:
                 self.samples.note_input(inputs)
-            else:
-                self.on_inference()
+            elif not _is_transform(block):
+                self.on_inference(block)
         self.in_block = True
         try:
             return call(block, *inputs)
@@ -127,9 +123,9 @@ class Watcher(ABC):
             self.in_block = False
 
     def _set_recording(self, set_recording: Callable[[bool], bool], is_recording: bool) -> bool:
-        self.is_recording = is_recording
-        if is_recording and not self.in_block and not self.in_step:
-            self.on_record()
+        was_recording, self.is_recording = self.is_recording, is_recording
+        if is_recording and not was_recording and not self.in_block and not self.in_step:
+            self.on_training_pass()
         return set_recording(is_recording)
 
     def _backward(
@@ -138,47 +134,60 @@ class Watcher(ABC):
         self.samples.note_backward(heads)
         backward(heads, *args, **options)
 
-    def _refuse_module(self, *_: Any) -> None:
-        self._end("The script trains a Module, and only Gluon's trainers can be watched.", True)
-        raise Enough
+    def _forward_module(self, forward: Any, module: Any, batch: Any, is_train: Any = None) -> None:
+        if module.for_training if is_train is None else is_train:
+            self.on_training_pass()
+            self.samples.note_batch(batch, module.data_shapes)
+        else:
+            self.on_inference(module)
+        forward(module, batch, is_train)
 
-    def _step(self, step: Any, trainer: Any, batch_size: Any, *args: Any, **options: Any) -> None:
-        if self._finished:  # the script has caught Enough
-            exit_now(0)
+    def _update_module(self, update: Any, module: mx.mod.Module) -> None:
+        first = self._modules.setdefault(id(given_optimizer(module)), module)
+        self._step(first, None, lambda: update(module))
+
+    def _step_trainer(
+        self, step: Any, trainer: Any, batch_size: Any, *args: Any, **options: Any
+    ) -> None:
+        self._step(trainer, batch_size, lambda: step(trainer, batch_size, *args, **options))
+
+    def _step(self, learner: Learner, count: Any, run: Callable[[], None]) -> None:
         if self.in_step:
-            return step(trainer, batch_size, *args, **options)
+            run()
+            return
         self.in_step = True
         try:
-            self.run_step(trainer, batch_size, lambda: step(trainer, batch_size, *args, **options))
-            if trainer not in self.trainers:
-                self.trainers.append(trainer)
-                self.samples.note_devices(len(parameters_of(trainer)[0].list_ctx()))
+            self.run_step(learner, count, run)
+            if learner not in self.learners:
+                self.learners.append(learner)
+                self.samples.note_devices(len(devices_of(learner)))
                 self.describe()
-            if not is_accumulating(trainer):
-                self._count_update(trainer)
+            if not is_accumulating(learner):
+                self._count_update(learner)
         finally:
             self.in_step = False
-        return None
 
-    def _count_update(self, trainer: gluon.Trainer) -> None:
+    def _count_update(self, learner: Learner) -> None:
         samples = self.samples.take()
-        if self._lead not in (None, trainer) and trainer not in self._since_lead:
-            self._since_lead.append(trainer)
+        if self._lead not in (None, learner) and learner not in self._since_lead:
+            self._since_lead.append(learner)
             return
-        self._lead, self._since_lead = trainer, []
+        self._lead, self._since_lead = learner, []
         self.updates += 1
+        self.updates_in_turn += 1
         if self.on_update(samples):
-            self._end(None, early=False)
-            raise Enough
-
-    def _end(self, problem: str | None, early: bool) -> None:
-        self._finished = True
-        self.describe()
-        self.reporter.send("end", problem=problem or self.finish(), early=early)
+            self.end_turn()
+            self.order, self.updates_in_turn = self.connection.receive(), 0
+            self.on_order()
 
 
-def is_accumulating(trainer: Any) -> bool:
-    return getattr(trainer, "has_open_window", False)
+def is_accumulating(learner: Learner) -> bool:
+    return getattr(learner, "has_open_window", False)
+
+
+def _is_transform(block: gluon.Block) -> bool:
+    """A loader without workers calls its transforms, which are blocks too, in the main thread."""
+    return ".data." in type(block).__module__
 
 
 def _is_stand_in(trainer: gluon.Trainer) -> bool:

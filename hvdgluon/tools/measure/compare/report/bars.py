@@ -7,22 +7,20 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullLocator
 
-from hvdgluon.tools.measure.compare.bottleneck import NOT_SPLIT, split_step
+from hvdgluon.tools.measure.compare import bottleneck as parts
+from hvdgluon.tools.measure.compare.figures import speed
 from hvdgluon.tools.measure.compare.report.curves import WIDTH, colour_of
 from hvdgluon.tools.measure.compare.results import Results, RunResult
-from hvdgluon.tools.measure.compare.verdict import speed
 
 _PART_COLOURS = {
-    "the data loader": "#9a60b4",
-    "compute": "#2a7f62",
-    "the other ranks": "#f2b134",
-    "the straggler": "#f2b134",
-    "the worker link": "#d9552b",
-    "the server link": "#8f2d10",
-    "the engine": "#ee9a7d",
-    "the cores": "#7a7a7a",
-    "the update": "#5470c6",
-    NOT_SPLIT: "#c4c4c4",
+    parts.DATA: "#9a60b4",
+    parts.COMPUTE: "#2a7f62",
+    parts.SHARED_COMPUTE: "#7fb8a4",
+    parts.WAIT: "#f2b134",
+    parts.EXCHANGE: "#d9552b",
+    parts.STOCK_STEP: "#8f2d10",
+    parts.UPDATE: "#5470c6",
+    parts.SCRIPT: "#c4c4c4",
 }
 _ROUNDING = 1e-5
 _SMALLEST_SHOWN = 1e-10
@@ -46,15 +44,18 @@ def throughput(runs: Sequence[RunResult]) -> Figure | None:
 def time_spent(runs: Sequence[RunResult], results: Results) -> Figure | None:
     if not (runs := [run for run in runs if sum(run.time_ms.values())]):
         return None
-    figure, (axes,) = _frame(runs, extra_height=0.3)
-    splits, ends = [split_step(run, results) for run in runs], np.zeros(len(runs))
+    figure, (axes,) = _frame(runs, extra_height=0.5)
+    splits, ends = [parts.split_step(run, results) for run in runs], np.zeros(len(runs))
     for part, colour in _PART_COLOURS.items():
         if any(widths := [split.get(part, 0) for split in splits]):
-            bars = axes.barh(range(len(runs)), widths, left=ends, color=colour, label=part)
+            axes.barh(range(len(runs)), widths, left=ends, color=colour, label=part)
             ends = ends + widths
-    axes.bar_label(bars, [f"{end:,.1f}" for end in ends], padding=4)
-    axes.set(xlabel="milliseconds", xlim=(0, 1.08 * ends.max()))
-    figure.legend(loc="outside upper right", ncols=len(_PART_COLOURS))
+    steps = [run.step_ms or 0 for run in runs]
+    axes.plot(
+        steps, range(len(runs)), "k|", markersize=12, markeredgewidth=2, label="a normal step"
+    )
+    axes.set(xlabel="milliseconds", xlim=(0, 1.04 * max(*ends, *steps)))
+    figure.legend(loc="outside upper right", ncols=5)
     return figure
 
 

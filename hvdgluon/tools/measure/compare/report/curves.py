@@ -8,9 +8,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from hvdgluon.tools.measure.compare.figures import speed
 from hvdgluon.tools.measure.compare.results import RunResult
 from hvdgluon.tools.measure.compare.settings import MODES, plan_runs
-from hvdgluon.tools.measure.compare.verdict import fastest_alone, speed
 from hvdgluon.tools.measure.contenders import SYNC_BN_SUFFIX
 
 WIDTH = 10
@@ -52,7 +52,8 @@ def learning(runs: Sequence[RunResult]) -> Figure | None:
 
 
 def scaling(runs: Sequence[RunResult]) -> Figure | None:
-    alone = fastest_alone(runs)
+    singles = (run for run in runs if run.workers == 1 and run.is_exact)
+    alone = max(singles, key=speed, default=None)
     lines: dict[str, dict[int, RunResult]] = {}
     for run in runs:
         if run.backend != "local":

@@ -11,21 +11,22 @@ from matplotlib.figure import Figure
 
 from hvdgluon.tools import plotting
 from hvdgluon.tools.measure.compare.report import bars, curves
-from hvdgluon.tools.measure.compare.results import Results, write_whole
+from hvdgluon.tools.measure.compare.results import Results
 from hvdgluon.tools.measure.compare.table import table_rows
 from hvdgluon.tools.measure.compare.verdict import (
-    LEAST_DIFFERENCE,
     by_link,
     describe_workload,
     judge,
     reference_of,
+    where_sync_gives_way,
 )
+from hvdgluon.tools.outputs import write_whole
 
 _FIGURES: dict[str, tuple[Callable[..., Figure | None], str]] = {
     "Throughput": (
         bars.throughput,
-        "The median over blocks of steps, with their range. Runs whose ranges overlap, or "
-        f"that differ by under {LEAST_DIFFERENCE:.0%}, are a tie.",
+        "The median over a run's turns, with the range in which it lies. Runs whose ranges "
+        "overlap, or that differ by under 5%, are a tie.",
     ),
     "Scaling": (
         curves.scaling,
@@ -34,8 +35,8 @@ _FIGURES: dict[str, tuple[Callable[..., Figure | None], str]] = {
     ),
     "Where a step's time goes": (
         bars.time_spent,
-        "Rank 0's mean step, in the parts that the verdict chooses from. It waits for the other "
-        "ranks only until the last has its gradients. A stock trainer's update counts as engine.",
+        "Rank 0's parts, in steps that finished each before the next began. The mark is the time "
+        "of a normal step, in which they can overlap.",
     ),
     "Bytes on the wire, and load per server": (
         bars.traffic,
@@ -73,7 +74,7 @@ def write_report(results: Results, path: Path) -> None:
         *_table(results),
         "</body></html>\n",
     ]
-    write_whole("\n".join(lines), path, option="--out")
+    write_whole("\n".join(lines).encode(errors="replace"), path, option="--out")
 
 
 def _check(results: Results) -> Iterator[str]:
@@ -91,7 +92,10 @@ def _verdict(results: Results) -> Iterator[str]:
     for verdict in verdicts:
         yield f'<div class="verdict">{_tag("h2", verdict.title)}<dl>'
         yield from (_tag("dt", name) + _tag("dd", text) for name, text in verdict.findings.items())
-        yield "</dl></div>"
+        yield f"</dl>{_tag('pre', verdict.command)}</div>"
+    if overview := where_sync_gives_way(results):
+        yield _tag("h2", "Synchronous training")
+        yield from (_tag("p", line) for line in overview)
     warnings = list(results.notes)
     if not verdicts:
         warnings.append("No distributed run has ended well, so there is no verdict.")
