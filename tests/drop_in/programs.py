@@ -410,6 +410,80 @@ def an_operator_with_its_own_backward():
     return fit(net, net)
 
 
+def batches_in_turn(net, each, steps=8):
+    trainer, losses = sgd(net), []
+    for step in range(steps):
+        with autograd.record():
+            loss = ((net(each(step)) - 1) ** 2).mean()
+        loss.backward()
+        trainer.step(1, ignore_stale_grad=True)
+        losses.append(loss)
+    return [net, *losses]
+
+
+@split
+def a_layer_that_joins_later():
+    stage = {}
+
+    def forward(net, x):
+        return net.second(net.first(x)) if stage["grown"] else net.first(x)
+
+    net = Net(forward, first=nn.Dense(4, in_units=4), second=nn.Dense(4, in_units=4))
+    return batches_in_turn(
+        net, lambda n: stage.update(grown=n > 9) or nd.array(normal(BATCH, 4)), 20
+    )
+
+
+@whole
+def a_counter_in_the_forward_pass():
+    calls = 0
+
+    def forward(net, x):
+        nonlocal calls
+        calls += 1
+        return net.dense(x) * calls / 20
+
+    net = Net(forward, dense=nn.Dense(4))
+    return [*batches_in_turn(net, lambda _: nd.array(normal(BATCH, 4))), calls]
+
+
+@whole
+def mixing_that_begins_above_a_threshold():
+    limit = nn.HybridLambda(lambda F, h: F.broadcast_div(h, F.maximum(h.abs().max(), 5)))
+    limit.hybridize()
+    net = stack(nn.Dense(4), limit)
+    return batches_in_turn(net, lambda step: nd.array(normal(BATCH, 4)) * (1 if step < 4 else 10))
+
+
+@whole
+def mixing_in_the_backward_pass_alone():
+    net = stack(nn.Dense(4), nn.Lambda(lambda h: h - (h.mean(0) - h.mean(0).detach())))
+    return batches_in_turn(net, lambda _: nd.array(normal(BATCH, 4)))
+
+
+@split
+def data_sets_with_a_generator_or_a_cursor():
+    class Stateful(gluon.data.Dataset):
+        def __init__(self):
+            self.random, self.rows = np.random.RandomState(0), iter(range(99))
+
+        def __len__(self):
+            return 8 * BATCH
+
+    class Drawn(Stateful):
+        def __getitem__(self, _):
+            return self.random.randn(4).astype("float32")
+
+    class Read(Stateful):
+        def __getitem__(self, _):
+            return np.full(4, next(self.rows) / 99, "float32")
+
+    net = mlp()
+    sgd(net)  # from here on, loaders are shared
+    drawn, read = (iter(gluon.data.DataLoader(kind(), BATCH)) for kind in (Drawn, Read))
+    return batches_in_turn(net, lambda _: next(drawn) + next(read))
+
+
 def values(result):
     if isinstance(result, gluon.Block):
         return np.concatenate([values(p.data(mx.cpu())) for p in result.collect_params().values()])

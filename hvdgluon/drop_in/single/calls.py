@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
 import numpy as np
-from mxnet.gluon import Block
+from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.data.batching import share
 from hvdgluon.drop_in.single import trial
 from hvdgluon.drop_in.single.batch_norm import convert_if_possible
-from hvdgluon.drop_in.single.effects import Effects, takes_gradient
+from hvdgluon.drop_in.single.effects import Effects, path_taken, takes_gradient
 from hvdgluon.drop_in.single.exchange import pack, probe
 from hvdgluon.drop_in.single.gradients import with_mean_gradient, with_scaled_gradient
 from hvdgluon.drop_in.single.plan import Nest, Place, Plan, cut, like
@@ -40,6 +40,8 @@ class _Kind:
     plan: Plan | None = None
     obstacle: str | None = None
     attempts: int = 0
+    known: dict[Any, None] = field(default_factory=dict)
+    """The parameters and operators of the watched calls, in one order on all ranks."""
 
 
 @dataclass
@@ -105,19 +107,23 @@ class Calls:
             return "it has forward hooks", whole()
         if any(array.stype != "default" for array in inputs.arrays):
             return "its input is sparse", whole()
+
+        def watch(known: dict[Any, None]) -> tuple[str, Any]:
+            effects = Effects()
+            output = effects.watch(net, inputs.arrays, whole)
+            known = known | dict.fromkeys(effects.operators) | effects.parameters
+            kinds[key] = _Kind(effects, obstacle=effects.obstacle, known=known)
+            return effects.obstacle or "it was not called twice in one way", output
+
         if (kind := kinds.get(key)) is None:
             if len(kinds) >= _MOST_KINDS:
                 return "its attributes or plain arguments keep changing", whole()
-            effects = Effects()
-            output = effects.watch(net, inputs.arrays, whole)
-            kinds[key] = _Kind(effects, obstacle=effects.obstacle)
-            return effects.obstacle or "it was not called twice in one way", output
+            return watch({})
         if reason := self._obstacle(kind, call, net, inputs):
             return reason, whole()
         assert kind.plan
         if (output := self._split(kind, kind.plan, call, net, inputs)) is None:
-            kind.plan = None
-            return "its outputs changed their form", whole()
+            return watch(kind.known)
         return None, output
 
     def _obstacle(
@@ -151,13 +157,16 @@ class Calls:
         exchange.gather(pack(None), _WHAT, probe(inputs.arrays))
         if mx.autograd.is_training() and kind.effects.has_local_batch_norm:
             convert_if_possible(net)
-        found = trial.Trial(net, inputs, call).run(list(kind.effects.parameters), exchange.size)
+        with path_taken() as used:
+            found = trial.Trial(net, inputs, call).run(list(kind.effects.parameters), exchange.size)
+        # Batch norm across the ranks has brought its own. The trial has seen what they do.
+        kind.known |= dict.fromkeys(name for name in used if isinstance(name, str))
         return found if len(set(exchange.gather(pack(repr(found)), _WHAT))) == 1 else trial.UNCLEAR
 
     def _split(
         self, kind: _Kind, plan: Plan, call: Callable[..., Any], net: Block, inputs: Nest
     ) -> Any:
-        """None if the plan does not hold for this call."""
+        """None if the call takes a new path through the net, or the plan does not hold."""
         exchange, (length,) = self._session.exchange, _lengths(plan, inputs)
         shares = [share(0, length, rank, exchange.size) for rank in range(exchange.size)]
         rows, counts = shares[exchange.rank], [each.stop - each.start for each in shares]
@@ -168,9 +177,11 @@ class Calls:
         ]
         draws = kind.effects.has_dropout and mx.autograd.is_training()
         try:
-            with own_mxnet_draws(exchange.rank) if draws else nullcontext():
+            with own_mxnet_draws(exchange.rank) if draws else nullcontext(), path_taken() as used:
                 outputs = Nest(call(net, *inputs.with_arrays(own)))
             sent = outputs.form, [array.asnumpy() for array in outputs.arrays]
+            if not used <= kind.known.keys():
+                sent = "", []
         except Exception:  # the whole call will raise it, if it is the script's own
             sent = "", []
         everyone = exchange.gather(pack(sent), _WHAT, equal)
@@ -180,7 +191,7 @@ class Calls:
         if not all(_fit(p, parts, counts) for p, parts in zip(plan.places, by_output, strict=True)):
             return None
         if mx.autograd.is_recording():
-            self._session.gradients.note_split(kind.effects.parameters)
+            self._session.gradients.note_split(p for p in kind.known if isinstance(p, Parameter))
         return outputs.with_arrays(
             [
                 _join(array, place, parts, counts, exchange.rank) if place else array

@@ -19,6 +19,7 @@ from mxnet.gluon import Block, Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.drop_in.single.plan import Nest
+from hvdgluon.drop_in.single.variables import VariableWatch
 from hvdgluon.hooks import replaced
 from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.watching import hybridized_operators, listen_to_operators
@@ -40,6 +41,7 @@ class Effects:
         self.has_dropout = False
         self.has_local_batch_norm = False
         self.parameters: dict[Parameter, None] = {}
+        self.operators: set[str] = set()
         self._made: set[int] = set()
         self._handed: set[int] = set()
         self._thread: int | None = threading.get_ident()
@@ -61,7 +63,10 @@ class Effects:
             hooks.enter_context(replaced(Parameter, "_finish_deferred_init", self._initialize))
             for name in ("data", "row_sparse_data"):
                 hooks.enter_context(replaced(Parameter, name, self._read_parameter))
-            outputs = Nest(call())
+            with VariableWatch() as variables:
+                outputs = Nest(call())
+            if variables.has_changed:
+                self._object("changes a variable of the script")
             if self._is_kept(inputs, references, outputs.arrays):
                 gc.collect()
                 if self._is_kept(inputs, references, outputs.arrays):
@@ -122,6 +127,7 @@ class Effects:
     def _on_operator(self, names: set[str], inputs: Any, attributes: Any, output: Any) -> None:
         if threading.get_ident() != self._thread:
             return
+        self.operators |= names
         self._note_operator(names, attributes)
         if not self._made.issuperset(map(id, arrays_in(output))):
             self._object("writes to an array from outside")
@@ -139,6 +145,27 @@ class Effects:
         rate = attributes.get("p", 0.5 if "Dropout" in names else 0)
         if (names & {"Dropout", "RNN"} and float(rate)) or attributes.get("act_type") == "rrelu":
             self.has_dropout = True
+
+
+@contextmanager
+def path_taken() -> Iterator[set[Any]]:
+    """The parameters and the operators' names that a call uses. It costs little."""
+    used: set[Any] = set()
+    thread = threading.get_ident()
+
+    def note(items: Any) -> None:
+        if threading.get_ident() == thread:
+            used.update(items)
+
+    def read(original: Any, parameter: Parameter, *args: Any, **options: Any) -> Any:
+        note([parameter])
+        return original(parameter, *args, **options)
+
+    with (
+        listen_to_operators(lambda names, *_: note(names), replaced),
+        replaced(Parameter, "data", read),
+    ):
+        yield used
 
 
 def takes_gradient(array: NDArray) -> bool:

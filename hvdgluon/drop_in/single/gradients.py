@@ -6,6 +6,7 @@ parameter outside a call, which every rank computes in full, counts once.
 
 import weakref
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import mxnet as mx
@@ -23,6 +24,7 @@ from hvdgluon.tensors import custom_op
 from hvdgluon.tensors.arrays import arrays_in, classic
 from hvdgluon.tensors.rows import Rows, add_rows, read_rows
 from hvdgluon.trainers.batch_norm.operator import Description
+from hvdgluon.users_code import is_mentioned
 from kvstore.native import row_sparse
 
 if TYPE_CHECKING:
@@ -46,9 +48,14 @@ class Gradients:
     @property
     def obstacle(self) -> str | None:
         """To splitting a recorded call. The first backward pass shows what the script needs."""
-        if self._has_higher_order:
+        if self._has_higher_order or self._mentions_higher_order:
             return "the script takes gradients of gradients"
         return None if self._passes else "no backward pass followed"
+
+    @cached_property
+    def _mentions_higher_order(self) -> bool:
+        """A penalty may come only in some steps, and its call must be whole by then."""
+        return is_mentioned(r"create_graph\s*=\s*(?!False)")
 
     def note_split(self, parameters: Iterable[Parameter]) -> None:
         self._parameters.update(dict.fromkeys(parameters))

@@ -1,15 +1,18 @@
 """Gluon's DataLoader: each sample is loaded on one rank, and all ranks get the whole batch.
 
 Augmentation has generators of its own, so the script's stay equal on all ranks. MXNet's cannot be
-put back, but each thread and each worker process has its own.
+put back, but each thread and each worker process has its own. A data set with a generator or a
+cursor of its own would give all ranks the same samples, so every rank loads its whole batches.
 """
 
 import itertools
 import sys
+import weakref
 import zlib
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +24,7 @@ from mxnet.ndarray import NDArray
 from hvdgluon.data.batching import share
 from hvdgluon.drop_in.single.exchange import Packed, pack
 from hvdgluon.drop_in.single.generators import EqualGenerators
+from hvdgluon.drop_in.single.variables import VariableWatch
 from hvdgluon.hooks import replace, when_imported
 from hvdgluon.tensors.randomness import derive_seed, seeded_numpy_and_python
 
@@ -36,6 +40,7 @@ class Loading:
     def __init__(self, session: "Session", generators: EqualGenerators) -> None:
         self._session, self._generators = session, generators
         self._loops = itertools.count()
+        self._keeps_state: weakref.WeakKeyDictionary[DataLoader, bool] = weakref.WeakKeyDictionary()
         replace(DataLoader, "_prefetch_iter", self._start_loop)
         replace(mx.io.MXDataIter, "next", self._next_record_batch)
         when_imported("gluoncv.data.dataloader", self._replace_in_gluoncv)
@@ -45,7 +50,7 @@ class Loading:
         return ThreadPoolExecutor(1, "hvdgluon-loader")
 
     def _start_loop(self, start: Any, loader: DataLoader) -> Iterator[Any]:
-        if not self._session.may_share:
+        if not self._session.may_share or self._keeps_state_in_workers(loader):
             batches = start(loader)
             return map(self._first_ranks, batches) if loader._num_workers else batches
         numpy_state = zlib.crc32(np.random.get_state(legacy=False)["state"]["key"])
@@ -61,6 +66,15 @@ class Loading:
                 yield self._batch(loader, *ahead.popleft())
 
         return batches_in_order()
+
+    def _keeps_state_in_workers(self, loader: DataLoader) -> bool:
+        if not loader._worker_pool or loader._thread_pool or not len(loader._dataset):
+            return False
+        if loader not in self._keeps_state:
+            modes = mx.util.is_np_shape(), mx.util.is_np_array()
+            ticket = loader._worker_pool.apply_async(_probe, (modes,))
+            self._keeps_state[loader] = ticket.get(loader._timeout)
+        return self._keeps_state[loader]
 
     def _tasks(self, loader: DataLoader, seed: int) -> Iterator[tuple[list[Any], Any]]:
         """Each batch's indices, and a function that waits for this rank's share."""
@@ -82,7 +96,12 @@ class Loading:
 
     def _batch(self, loader: DataLoader, indices: list[Any], wait: Any) -> Any:
         batch = None
-        if self._session.may_share:
+        if loader not in self._keeps_state:
+            with VariableWatch() as variables:
+                samples = [loader._dataset[index] for index in indices]
+            self._keeps_state[loader] = variables.has_changed
+            batch = self._first_ranks(loader._batchify_fn(samples))
+        elif self._session.may_share and not self._keeps_state[loader]:
             order = np.array([zlib.crc32(repr(indices).encode()) if _are_numbers(indices) else 0])
             shares = self._session.exchange.gather(wait(), _WHAT, [order])
             if all(part is not None for part in shares):
@@ -128,6 +147,14 @@ def _load(
         return pack(samples if _is_plain(samples) else None)
     except Exception:
         return pack(None)
+
+
+def _probe(modes: tuple[bool, bool]) -> bool:
+    """In a worker: whether loading a sample changes the data set."""
+    mx.util.set_np(*modes)
+    with VariableWatch() as variables, suppress(Exception):  # the real batch will raise it
+        dataloader._worker_dataset[0]
+    return variables.has_changed
 
 
 def _is_plain(value: Any) -> bool:

@@ -18,6 +18,7 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.drop_in.single.effects import local_batch_norm_watch
 from hvdgluon.drop_in.single.plan import Nest, Place, Plan, cut
+from hvdgluon.drop_in.single.reductions import Reduction, noting_reductions, reduces_the_batch
 from hvdgluon.hooks import replaced
 from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.blocks import blocks_in
@@ -34,6 +35,7 @@ class Trial:
     def __init__(self, net: Block, inputs: Nest, call: Callable[..., Any]) -> None:
         self._net, self._inputs, self._call = net, inputs, call
         self._moments: list[Sequence[np.ndarray]] = []
+        self._reductions: list[Reduction] = []
         self._replay: Iterator[Sequence[np.ndarray]] | None = None
         self._attributes = [(block, dict(vars(block))) for block in blocks_in(net)]
 
@@ -47,7 +49,10 @@ class Trial:
             if is_training:
                 stack.enter_context(replaced(mx.autograd, "is_training", _always))
                 stack.enter_context(replaced(BatchNormPass, "known_moments", self._moments_of))
-            with local_batch_norm_watch(self._net) as effects:
+            with (
+                local_batch_norm_watch(self._net) as effects,
+                noting_reductions() as self._reductions,
+            ):
                 whole = self._outputs(self._inputs.arrays)
             if whole is None or not all(np.isfinite(output).all() for output in whole[1]):
                 return UNCLEAR
@@ -74,7 +79,10 @@ class Trial:
         for rows in (slice(1, length), slice(0, 1)):
             self._replay = iter(self._moments)
             arrays = map(cut, self._inputs.arrays, axes, itertools.repeat(rows))
-            part = self._outputs(list(arrays))
+            with noting_reductions() as reductions:
+                part = self._outputs(list(arrays))
+            if not parts and reduces_the_batch(self._reductions, reductions):
+                return MIXES
             if part is None or part[0] != whole[0] or (not parts and _is_no_part(whole, part)):
                 return MIXES
             parts.append(part[1])

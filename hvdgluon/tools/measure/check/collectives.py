@@ -47,7 +47,7 @@ class CollectiveLog:
         for name in names:
             around(owner, name, partial(self._call, name))
 
-    def _call(self, name: str, call: Any, *args: Any, **options: Any) -> Any:
+    def _call(self, name: str, call: Any, /, *args: Any, **options: Any) -> Any:
         if phase := self._phase():
             self.lines.add(sources.here())
             given = [*args, *options.values()]

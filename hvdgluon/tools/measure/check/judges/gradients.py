@@ -17,7 +17,7 @@ _ALIGNED = 0.98  # the cosine of two mean gradients
 _STEADY = 0.02
 # In doublings:
 _NEAR = 0.35
-SMALL_ERROR = 0.08
+SMALL_ERROR = 0.12
 _SURE_IN_ERRORS = 3
 
 
