@@ -1,6 +1,7 @@
-"""Calibrate the planner on one bandwidth, and set its predictions beside runs on others.
+"""Set the planner's predictions beside steps that `hvdgluon bench` measures in the network lab.
 
-It needs the network lab. Finished runs stay in --out, so it goes on after an interruption.
+The planner gets no calibration: only the weights, a worker's time alone, and the link. Finished
+settings stay in --out, so it goes on after an interruption.
 """
 
 import argparse
@@ -9,56 +10,80 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
+from hvdgluon.cores import usable_cores
 
-from hvdgluon.units import format_bandwidth
-
-BATCH, STEPS = 96, 30
 HVDGLUON = [sys.executable, "-m", "hvdgluon"]
+# Each model's weights, and its largest layer's share. `mlp` has next to no compute, and `paced`
+# overlaps 600 ms of it with the exchange.
+MODELS = {"mlp": (235_146, 0.85), "paced": (526_336, 0.125)}
+# The model, workers, bandwidth, latency and milliseconds of loading.
+SETTINGS = [
+    ("mlp", 2, "40Mbit", "0", 0),
+    ("mlp", 3, "40Mbit", "5ms", 0),
+    ("mlp", 2, "100Mbit", "2ms", 0),
+    ("mlp", 2, "100Mbit", "20ms", 0),
+    ("mlp", 4, "100Mbit", "10ms", 0),
+    ("mlp", 2, "1Gbit", "10ms", 0),
+    ("mlp", 3, "1Gbit", "30ms", 0),
+    ("mlp", 4, "1Gbit", "0", 0),
+    ("paced", 2, "28Mbit", "0", 0),
+    ("paced", 2, "28Mbit", "10ms", 300),
+    ("paced", 3, "100Mbit", "5ms", 0),
+    ("paced", 2, "1Gbit", "25ms", 0),
+]
 
 
-def data() -> tuple[np.ndarray, np.ndarray]:
-    """Noise of Fashion-MNIST's shape, which gives `mlp` a megabyte of weights."""
-    samples = BATCH * STEPS * 5 // 4  # a fifth is held out
-    return np.random.rand(samples, 784).astype("float32"), np.arange(samples) % 10
-
-
-def measure(bandwidths: str, out: Path) -> Path:
-    options = f"--workers 2,3,4 --servers 1,2,3 --no-stock --epochs 1 --batch-size {BATCH}"
-    chosen = ["--data", f"{__file__}:data", "--bandwidth", bandwidths, "--out", str(out)]
-    subprocess.run([*HVDGLUON, "compare", *options.split(), *chosen], check=True, stdout=sys.stderr)
-    return out / "results.json"
-
-
-def predict(calibration: Path, run: dict) -> dict:
+def measure(setting: tuple, out: Path) -> list[dict]:
+    model, workers, bandwidth, latency, load_ms = setting
+    path = out / f"{'-'.join(map(str, setting))}.json"
     options = (
-        f"--workers {run['workers']} --servers {run['servers'] or 1} --json "
-        f"--batch-size {BATCH // run['workers']} --bandwidth {run['bandwidth']}bit"
+        f"--model {model} --workers {workers} --bandwidth {bandwidth} --latency {latency} "
+        f"--load-ms {load_ms} --wait loss --servers 1,2 --rounds 1 --steps 4 --warm-up 2 "
+        "--contenders hvdgluon-horovod,hvdgluon-kvstore"
     )
-    command = [*HVDGLUON, "plan", "--from", str(calibration), *options.split()]
-    allreduce, dedicated, _ = json.loads(subprocess.check_output(command))["predictions"]
-    return dedicated if run["servers"] else allreduce
+    if not path.exists():
+        command = [*HVDGLUON, "bench", *options.split(), "--json", str(path)]
+        subprocess.run(command, check=True, capture_output=True)
+    return json.loads(path.read_text())["cases"][0]["rows"]
+
+
+def seconds_alone(model: str, out: Path) -> float:
+    if not (path := out / f"{model}-alone.json").exists():
+        options = f"--model {model} --workers 1 --contenders hvdgluon --rounds 3 --json {path}"
+        subprocess.run([*HVDGLUON, "bench", *options.split()], check=True, capture_output=True)
+    return json.loads(path.read_text())["cases"][0]["rows"][0]["step_ms"]["median"] / 1000
+
+
+def predict(setting: tuple, servers: int, out: Path) -> dict:
+    model, workers, bandwidth, latency, load_ms = setting
+    options = (
+        f"--params {MODELS[model][0]} --largest-layer {MODELS[model][1]} --workers {workers} "
+        f"--step-time {seconds_alone(model, out)}s --data-time {load_ms}ms --json "
+        f"--bandwidth {bandwidth} --latency {latency} --servers {servers or 1} "
+        f"--cores {usable_cores()}"
+    )
+    printed = subprocess.check_output([*HVDGLUON, "plan", *options.split()])
+    return json.loads(printed)["predictions"][bool(servers)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calibrate", default="100Mbit")
-    parser.add_argument("--predict", default="40Mbit,250Mbit")
     parser.add_argument("--out", type=Path, default=Path("results/planner"))
+    parser.add_argument("--setting", nargs=5, action="append", help="In place of the usual ones.")
     args = parser.parse_args()
-    calibration = measure(args.calibrate, args.out / "calibration")
-    _, *runs = json.loads(measure(args.predict, args.out / "others").read_text())["runs"]
-    print("| Link | Engine | Workers | Servers | Predicted ms | Measured ms | Error | Bottleneck |")
-    print("|---" * 8 + "|")
+    args.out.mkdir(parents=True, exist_ok=True)
+    settings = args.setting or SETTINGS
+    measured = {tuple(setting): measure(setting, args.out) for setting in settings}
     errors = []
-    for run in runs:
-        prediction = predict(calibration, run)
-        predicted, measured = 1000 * prediction["step_seconds"], run["step_ms"]
-        errors.append(predicted / measured - 1)
-        cells = [format_bandwidth(run["bandwidth"]), run["backend"], run["workers"], run["servers"]]
-        cells += [f"{predicted:.0f}", f"{measured:.0f}", f"{errors[-1]:+.0%}"]
-        print("|", " | ".join(map(str, [*cells, prediction["bottleneck"]])), "|")
-    print(f"\n{sum(abs(error) <= 0.2 for error in errors)} of {len(errors)} are within 20%.")
+    for setting, rows in measured.items():
+        for row in rows:
+            prediction, step = predict(setting, row["servers"], args.out), row["step_ms"]["median"]
+            error = 1000 * prediction["step_seconds"] / step - 1
+            errors += [error] * (not prediction["cores_are_the_limit"])
+            limit = "the cores" if prediction["cores_are_the_limit"] else prediction["bottleneck"]
+            print(*setting, row["name"], f"{step:.0f} ms, predicted {error:+.0%}, {limit}")
+    close = sum(abs(error) <= 0.2 for error in errors)
+    print(f"{close} of the {len(errors)} that the cores do not limit are within 20%.")
 
 
 if __name__ == "__main__":

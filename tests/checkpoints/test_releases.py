@@ -73,4 +73,4 @@ def test_check_still_prints_every_key(tmp_path):
     scripts.write(tmp_path, "horovod", count="len(x) * size")
     sample = json.loads((SAMPLES / "45790d6" / "check.json").read_text())
     now = printed("check", "--json", "--", "python", "train.py", cwd=tmp_path)
-    assert keys_of(sample) == keys_of(now)
+    assert keys_of(sample) <= keys_of(now)

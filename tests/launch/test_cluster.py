@@ -220,16 +220,18 @@ def test_a_host_that_cannot_take_part_is_named_with_the_cure(site, tmp_path, lin
 
 
 def test_a_script_is_checked_and_compared_on_the_hosts(site, tmp_path):
-    note_host = "import os; open(f'ran-{size}-{rank}', 'w').write(os.readlink('/proc/self/ns/net'))"
-    scripts.write(tmp_path, "horovod", before=note_host)
+    apart = (
+        "import os; assert len({*hvd.allgather_object(os.readlink('/proc/self/ns/net'))}) == size"
+    )
+    scripts.write(tmp_path, "horovod", before=apart, epochs=100)
     hosts = tmp_path / "hosts"
     hosts.write_text(f"{FIRST}:2222 slots=1\n{SECOND}:2222 slots=1\n")
     compare = [sys.executable, "-m", "hvdgluon", "compare"]
-    done = site.run("--steps=8", "python", "train.py", program=compare, hosts=hosts, cwd=tmp_path)
+    done = site.run("--budget=0", "python", "train.py", program=compare, hosts=hosts, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads((tmp_path / "results" / "results.json").read_text())
     names = ["reference", "stock-horovod", "hvdgluon-horovod", "hvdgluon-kvstore"]
     assert [(run["name"], run["error"]) for run in results["runs"]] == [(n, None) for n in names]
     assert (results["check"]["step_scale"], len(results["hosts"])) == (1, 2)
-    assert (tmp_path / "ran-2-0").read_text() != (tmp_path / "ran-2-1").read_text()
+    assert f"-H {hosts}" in done.stdout.splitlines()[-1]
     assert "On your hosts" in done.stdout

@@ -83,6 +83,45 @@ def test_an_engine_sums_across_shaped_links(backend, hosts, places):
 
 
 @needs_rights
+@pytest.mark.parametrize("backend", ["horovod", "kvstore"])
+def test_an_engine_sums_across_delay_jitter_and_loss(backend):
+    def train():
+        import numpy as np
+
+        job = hg.init()
+        start = time.monotonic()
+        total = job.allreduce(np.full(50_000, job.rank + 1, "float32"))
+        return set(total.tolist()), time.monotonic() - start
+
+    link = {"latency": "10ms", "jitter": "2ms", "loss": "0.5%"}
+    sums, seconds = zip(*hg.spawn(train, 2, backend, timeout=TIMEOUT, **link), strict=True)
+    assert sums == ({3}, {3})
+    assert min(seconds) > 2 * 0.008
+
+
+@needs_rights
+def test_the_wire_delays_each_packet_keeps_their_order_and_loses_its_share():
+    with contextlib.closing(Lab(2, Link(latency=0.05, jitter=0.02, loss=0.2))) as lab:
+        sender, receiver = (
+            lab.namespaces[host.address].call(lambda: socket.socket(type=socket.SOCK_DGRAM))
+            for host in lab.hosts
+        )
+        with sender, receiver:
+            receiver.bind((lab.hosts[1].address, 0))
+            receiver.settimeout(1)
+            sent_at, arrived = [], []
+            for number in range(200):
+                sent_at.append(time.monotonic())
+                sender.sendto(bytes([number]), receiver.getsockname())
+            with contextlib.suppress(TimeoutError):
+                while True:
+                    arrived.append(number := receiver.recv(1)[0])
+                    assert time.monotonic() - sent_at[number] > 0.03
+    assert arrived == sorted(arrived)
+    assert 135 < len(arrived) < 185
+
+
+@needs_rights
 def test_a_kvstore_worker_that_never_joins_is_noticed_in_the_hub():
     code = "import mxnet; mxnet.kv.create('dist_sync')"
     command = ["sh", "-c", '[ $HVDGLUON_RANK = 1 ] || "$0" -c "$1"', sys.executable, code]
@@ -129,7 +168,7 @@ def test_the_launcher_lets_go_of_the_lab_after_success_and_failure(script):
     words_by_rank("true", 1)  # imports may open files
     before = machine_state(), namespaces_held_by(me), me.num_fds()
     with contextlib.nullcontext() if script == "true" else pytest.raises(ProcessFailedError):
-        words_by_rank(script, 2, bandwidth=1e8)
+        words_by_rank(script, 2, bandwidth=1e8, latency=0.001)
     time.sleep(0.1)  # a joined thread lingers in /proc for a moment
     assert (machine_state(), namespaces_held_by(me)) == before[:2]
     assert me.num_fds() <= before[2]
@@ -182,7 +221,10 @@ def test_a_missing_tool_is_named(monkeypatch):
     [
         ({"bandwidth": 100}, "no links of 100bit.*from 100kbit"),
         ({"bandwidth": float("nan")}, "from 100kbit"),
-        ({"bandwidth": "100Mbit"}, "parse_bandwidth"),
+        ({"bandwidth": "100Mbit"}, "must be a number"),
+        ({"latency": 3}, "up to 2000ms"),
+        ({"latency": 0.001, "jitter": 0.002}, "Raise --latency"),
+        ({"loss": 0.5}, "up to 20%"),
         ({"lab_hosts": (2, 1)}, "add up to the 2 workers"),
         ({"lab_hosts": (2, 0)}, "1 or more"),
         ({"lab_hosts": 2}, "each host's workers"),

@@ -12,12 +12,12 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-from hvdgluon.tools.measure.bench.live_job import SOCKET_VARIABLE, LiveJob
 from typer.testing import CliRunner
 
 from hvdgluon.cli.application import app
 from hvdgluon.errors import UsageError
-from hvdgluon.tools.measure.bench.contenders import choose_trainers
+from hvdgluon.launch.channel import SOCKET_VARIABLE
+from hvdgluon.tools.measure.bench.contenders import choose_trainers, start
 from hvdgluon.tools.measure.bench.memory import measure_memory
 from hvdgluon.tools.measure.bench.settings import SWEEP_SIZES, Settings, parse_sizes
 from hvdgluon.tools.measure.bench.training import summarize
@@ -153,9 +153,9 @@ def test_turns_alternate_and_failed_jobs_start_again_for_the_next_model(tmp_path
 
 
 def test_a_job_is_frozen_between_turns_and_ends_from_there(tmp_path):
-    with closing(LiveJob(*externals(leaking("a", tmp_path)), SETTINGS)) as job:
+    with closing(start(*externals(leaking("a", tmp_path)), SETTINGS)) as job:
         job.ask({"do": "train"})
-        ranks = job.processes()
+        ranks = job.channel.processes()
         assert len(ranks) == 2
         wait_until(lambda: all(rank.status() == psutil.STATUS_STOPPED for rank in ranks))
         assert [len(answer["seconds"]) for answer in job.ask({"do": "run", "steps": 2})] == [2, 2]
@@ -164,10 +164,11 @@ def test_a_job_is_frozen_between_turns_and_ends_from_there(tmp_path):
 
 def test_frozen_jobs_do_not_outlive_a_killed_benchmark(tmp_path):
     script = (
-        "import sys; from hvdgluon.tools.measure.bench import contenders, live_job, settings\n"
+        "import sys; from hvdgluon.tools.measure.bench import contenders, settings\n"
         "chosen = contenders.choose_trainers([], [1], sys.argv[1:])[-1]\n"
-        "job = live_job.LiveJob(chosen, settings.Settings(2, 1, 1, 1, 1, 100))\n"
-        "job.ask({'do': 'train'}); print(*(p.pid for p in job.processes()), flush=True); input()"
+        "job = contenders.start(chosen, settings.Settings(2, 1, 1, 1, 1, 100))\n"
+        "job.ask({'do': 'train'}); ranks = job.channel.processes()\n"
+        "print(*(rank.pid for rank in ranks), flush=True); input()"
     )
     command = [sys.executable, "-c", script, leaking("a", tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as benchmark:
@@ -232,6 +233,7 @@ def test_lists_of_servers_and_sizes():
         ("--external ddp=/absent/python", "no executable"),
         ("--json /absent/out.json", "another --json"),
         ("--bandwidth fast", "100Mbit"),
+        ("--latency 20", "20ms for milliseconds"),
         ("--sizes 1KB", "Add --sweep"),
         ("--sweep --sizes 3B", "multiples of 4"),
         ("--sweep --memory 5", "trains nothing"),

@@ -4,20 +4,20 @@ import math
 import signal
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import needs
 import pytest
-from hvdgluon.tools.measure.compare.workspace import Workspace
 from paths import SAMPLES
 from rich.console import Console
 
 from hvdgluon.cli.compare import compare as compare_here
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.lab.link import Link
 from hvdgluon.tools.measure.compare import earlier
 from hvdgluon.tools.measure.compare.built_in import BuiltInWorkload, defaults_of
 from hvdgluon.tools.measure.compare.comparison import run_comparison
+from hvdgluon.tools.measure.compare.heats import Limits
 from hvdgluon.tools.measure.compare.results import read_results, write_results
 from hvdgluon.tools.measure.compare.settings import (
     Training,
@@ -32,6 +32,8 @@ SAMPLE = SAMPLES / "results-1.json"
 ENGINE_RUNS = ["stock-horovod", "stock-kvstore", "hvdgluon-horovod", "hvdgluon-kvstore"]
 NAMES = ["reference", *ENGINE_RUNS, "hvdgluon-shared"]
 TRAINING = Training("mlp", "digits", epochs=1, batch_size=64, learning_rate=0.03, seed=0)
+
+NO_EXTRA_TURNS = Limits(budget=0)
 
 USER_CODE = """
 import os
@@ -50,7 +52,7 @@ def model(classes):
 
 
 def compare(*options, cwd):
-    command = ["hvdgluon", "compare", *options]
+    command = ["hvdgluon", "compare", "--budget=0", *options]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280)
 
 
@@ -65,7 +67,7 @@ def comparison(tmp_path_factory):
 
 def test_the_table_and_the_file_list_every_run(comparison):
     printed, results = comparison
-    assert (results["format"], results["sparse_bytes"], results["touched_bytes"]) == (1, 0, 0)
+    assert (results["format"], results["sparse_bytes"], results["touched_bytes"]) == (2, 0, 0)
     assert [run["name"] for run in results["runs"]] == NAMES
     assert [(r["backend"], r["stock"], r["workers"], r["servers"]) for r in results["runs"]] == [
         ("local", True, 1, 0),
@@ -76,6 +78,7 @@ def test_the_table_and_the_file_list_every_run(comparison):
         ("horovod", False, 2, 0),
     ]
     assert all(name in printed for name in [*NAMES, "out[x]"])
+    assert printed.splitlines()[-1].startswith("hvdgluon run -n ")
 
 
 def test_only_the_shared_memory_row_bypasses_the_engines(comparison):
@@ -85,7 +88,7 @@ def test_only_the_shared_memory_row_bypasses_the_engines(comparison):
 
 
 def test_separate_hosts_have_no_shared_memory_row():
-    assert [run.name for run in plan_runs([2], [1], [1e8])] == ENGINE_RUNS
+    assert [run.name for run in plan_runs([2], [1], [Link(1e8)])] == ENGINE_RUNS
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -101,10 +104,10 @@ def test_each_run_learns_what_the_reference_learns(comparison, name):
     assert 0 < history[0]["elapsed_seconds"] < history[-1]["elapsed_seconds"]
     assert history[0]["loss"] == pytest.approx(runs["reference"]["history"][0]["loss"], rel=1e-3)
     assert history[-1]["loss"] < history[0]["loss"] / 5
-    slowest, fastest = run["samples_per_second_range"]
-    assert slowest <= run["samples_per_second"] <= fastest
+    assert len(turns := run["turns"] + run["disturbed_turns"]) >= 5
+    assert min(turns) <= run["samples_per_second"] <= max(turns)
     assert min(run["time_ms"].values()) >= 0
-    assert ("communicate" in run["time_ms"]) != run["stock"]
+    assert ("communicate" in run["time_ms"]) == (name != "reference")
 
 
 def test_the_kernel_counts_each_runs_bytes(comparison):
@@ -122,7 +125,7 @@ def test_the_kernel_counts_each_runs_bytes(comparison):
 def test_the_stock_trainers_take_the_reference_s_steps_on_the_recommender(tmp_path):
     training = replace(TRAINING, model="recommender", batch_size=256, **defaults_of("recommender"))
     runs = [run for run in plan_runs([2], [2]) if run.stock]
-    results = run_comparison(BuiltInWorkload(training, runs), tmp_path)
+    results = run_comparison(BuiltInWorkload(training, runs), tmp_path, limits=NO_EXTRA_TURNS)
     reference, dense, by_rows = results.runs
     assert reference.accuracy > 0.6
     assert all(0 < run.max_weight_error < 1e-5 for run in (dense, by_rows))
@@ -170,12 +173,12 @@ def test_an_interrupted_comparison_goes_on_from_its_finished_runs(tmp_path):
         assert "The same command goes on" in (said := first.stderr.read())
     assert (first.returncode, "Traceback" in said) == (130, False)
     before = read_results(path)
-    assert (len(before.runs), before.unfinished) == (1, 1)
+    assert (len(before.runs), before.unfinished) == (1, 2)
     assert "Unfinished" in path.with_name("report.html").read_text()
 
     assert "Kept 1 finished" in compare(*options, cwd=tmp_path).stderr
     after = read_results(path)
-    assert (after.runs[0], after.unfinished) == (before.runs[0], 0)
+    assert (after.runs[0].history, after.unfinished) == (before.runs[0].history, 0)
     assert 0 < after.runs[1].max_weight_error < 1e-5
     assert sorted(file.name for file in path.parent.iterdir()) == ["report.html", "results.json"]
 
@@ -193,22 +196,22 @@ def test_runs_of_other_conditions_are_set_aside_and_not_reused(tmp_path):
     (tmp_path / "report.html").write_text("earlier")
     assert earlier.set_aside(path, kept=3).read_bytes() == path.read_bytes()
     assert (tmp_path / "report.1.html").read_text() == "earlier"
-    path.write_text('{"format": 2}')
+    path.write_text('{"format": 3}')
     assert earlier.set_aside(path, kept=0).name == "results.2.json"
 
 
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        ({"samples_per_second": "fast"}, "samples_per_second cannot be 'fast'"),
-        ({"step_ms": math.nan}, "step_ms cannot be nan"),
-        ({"workers": [2]}, "workers cannot be [2]"),
-        ({"backend": "mpi"}, "backend cannot be 'mpi'"),
-        ({"history": [{"epoch": 1, "loss": "low"}]}, "loss cannot be 'low'"),
+        ({"samples_per_second": "fast"}, "runs[1].samples_per_second"),
+        ({"step_ms": math.nan}, "runs[1].step_ms"),
+        ({"workers": [2]}, "runs[1].workers"),
+        ({"backend": "mpi"}, "runs[1].backend"),
+        ({"history": [{"epoch": 1, "loss": "low"}]}, "runs[1].history[0]"),
+        ({"staleness": {"old": 1}}, "runs[1].staleness"),
         ({"samples_per_second": None}, None),
         ({"samples_per_second_range": [2, 1]}, None),
         ({"time_ms": {"other": 1}}, None),
-        ({"staleness": {"old": 1}}, None),
     ],
 )
 def test_an_edited_run_is_measured_again(tmp_path, edit, reason):
@@ -218,7 +221,8 @@ def test_an_edited_run_is_measured_again(tmp_path, edit, reason):
     path.write_text(json.dumps(document))
     kept = earlier.finished_runs(path, planned, plan_runs([2], [1]))
     assert len(kept) == (0 if reason else 3)
-    assert earlier.obstacle(path, planned) == (reason and f"they cannot be read ({reason})")
+    obstacle = earlier.obstacle(path, planned)
+    assert reason in obstacle if reason else obstacle is None
     assert earlier.set_aside(path, kept=1 + len(kept) if kept else 0)
 
 
@@ -228,13 +232,13 @@ def test_it_says_why_earlier_runs_are_not_kept():
 
 
 def test_a_hang_up_of_a_short_fresh_comparison_leaves_a_report(tmp_path, monkeypatch, capsys):
-    def measure(_, run, *__):
+    def launch(workload, run, trace, original=BuiltInWorkload.launch):
         if run.backend != "local":
             assert callable(signal.getsignal(signal.SIGHUP))
             signal.raise_signal(signal.SIGHUP)
-        return read_results(SAMPLE).runs[0]
+        return original(workload, run, trace)
 
-    monkeypatch.setattr(BuiltInWorkload, "measure", measure)
+    monkeypatch.setattr(BuiltInWorkload, "launch", launch)
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
     try:
         with pytest.raises(SystemExit, match="129"):
@@ -242,14 +246,16 @@ def test_a_hang_up_of_a_short_fresh_comparison_leaves_a_report(tmp_path, monkeyp
     finally:
         signal.signal(signal.SIGHUP, before)
     assert "goes on if you leave out --fresh" in capsys.readouterr().err
-    assert "Too few steps were timed (1)" in (tmp_path / "report.html").read_text()
+    assert "Unfinished" in (tmp_path / "report.html").read_text()
 
 
 def test_lists_make_one_run_for_each_setting_that_differs():
-    runs = plan_runs([4, 1, 4], [1, 2], [None, 1e8], parse_modes(["all"]))
+    runs = plan_runs([4, 1, 4], [1, 2], [Link(), Link(1e8)], parse_modes(["all"]))
     assert len({run.name for run in runs}) == len({run.setting for run in runs}) == len(runs) == 78
     assert {"hvdgluon-kvstore w4 s2 100Mbit", "hvdgluon-redis w1"} < {run.name for run in runs}
     assert not any(run.stock for run in plan_runs([2], [1], stock=False))
+    delayed = plan_runs([2], [1], [Link(1e8, 0.002, loss=0.001), Link(1e8, 0.02)], ["async"])
+    assert [run.name for run in delayed] == ["hvdgluon-async 2ms 0.1%", "hvdgluon-async 20ms"]
     assert parse_modes(["Server-side update", "compression", "FP16"]) == [
         "server-update",
         "fp16",
@@ -263,10 +269,21 @@ def test_a_few_long_epochs_are_also_evaluated_within():
     assert evaluated_steps(7, 1000) == list(range(1000, 7001, 1000))
 
 
-def test_each_share_of_a_batch_is_claimed_once(tmp_path):
-    with ThreadPoolExecutor(4) as pool:
-        claims = pool.map(lambda _: list(Workspace(tmp_path).claim(0, 5000)), range(4))
-    assert sorted(number for own in claims for number in own) == list(range(5000))
+@pytest.mark.system
+def test_runs_that_do_not_fit_into_memory_together_run_in_heats(tmp_path):
+    class Counting(BuiltInWorkload):
+        jobs, most_alive = [], 0
+
+        def launch(self, run, trace):
+            self.jobs.append(super().launch(run, trace))
+            alive = sum(job._launcher.is_alive() for job in self.jobs)
+            self.most_alive = max(self.most_alive, alive)
+            return self.jobs[-1]
+
+    workload = Counting(TRAINING, plan_runs([2], [1], stock=False)[::2])
+    results = run_comparison(workload, tmp_path, limits=Limits(0, memory=0.001))
+    assert (workload.most_alive, results.unfinished) == (1, 0)
+    assert [run.max_weight_error < 1e-5 for run in results.runs] == [True] * 3
 
 
 def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
@@ -277,7 +294,7 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
 
     runs = [plan_runs([1], [1])[0], replace(plan_runs([2], [1])[0], name="next")]
 
-    results = run_comparison(BuiltInWorkload(training, runs), tmp_path)
+    results = run_comparison(BuiltInWorkload(training, runs), tmp_path, limits=NO_EXTRA_TURNS)
 
     _, failed, following = results.runs
     assert failed.step_ms is None
@@ -301,6 +318,11 @@ def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
         (["--straggler", "0.5"], "how many times slower"),
         (["--workers", "3", "--batch-size", "2"], "Raise --batch-size"),
         (["--bandwidth", "fast"], "100Mbit"),
+        (["--latency", "1ms,20"], "20ms for milliseconds"),
+        (["--loss", "0.1"], "Write 0.1%, or 10"),
+        (["--jitter", "1ms"], "Raise --latency"),
+        (["--budget", "-1"], "--budget must be"),
+        (["--memory", "0"], "--memory must be"),
         (["--steps", "5"], "--steps is for a script"),
         (["--epochs", "1", "--", "python", "train.py"], "--epochs is for built-in models"),
         (["--", "python", "absent.py"], "There is no script absent.py"),

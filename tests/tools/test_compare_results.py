@@ -15,9 +15,15 @@ SAMPLE = SAMPLES / "results-1.json"
 
 @pytest.mark.parametrize(
     "name",
-    ["results-1-script.json", "results-1.json", "results-1-sweep.json", "45790d6/results.json"],
+    [
+        "results-1-script.json",
+        "results-1.json",
+        "results-1-sweep.json",
+        "45790d6/results.json",
+        "results-2.json",
+    ],
 )
-def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
+def test_a_sample_is_read_and_written_with_only_fields_added(tmp_path, name):
     def holds(new, old):
         if isinstance(old, dict):
             return all(holds(new[key], value) for key, value in old.items())
@@ -27,9 +33,8 @@ def test_format_1_is_read_and_written_with_only_fields_added(tmp_path, name):
 
     sample = SAMPLES / name
     write_results(read_results(sample), tmp_path / "results.json")
-    assert holds(
-        json.loads((tmp_path / "results.json").read_text()), json.loads(sample.read_text())
-    )
+    written = json.loads((tmp_path / "results.json").read_text())
+    assert holds(written, json.loads(sample.read_text()) | {"format": 2})
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
 
 
@@ -41,7 +46,7 @@ def test_a_non_finite_figure_is_written_as_null(tmp_path):
     assert (run["accuracy"], run["max_weight_error"]) == (None, None)
 
 
-@pytest.mark.parametrize(("text", "message"), [('{"format": 2}', "format 2"), ("[", "Cannot read")])
+@pytest.mark.parametrize(("text", "message"), [('{"format": 3}', "format 3"), ("[", "Cannot read")])
 def test_another_file_is_refused(tmp_path, text, message):
     (tmp_path / "results.json").write_text(text)
     with pytest.raises(UsageError, match=message):

@@ -1,9 +1,11 @@
 """`hvdgluon compare -- python train.py`."""
 
 import json
+import re
 import subprocess
 
 import pytest
+from labelled import module
 from scripts import write
 
 from hvdgluon.tools.measure.compare.results import read_results
@@ -18,7 +20,7 @@ WEIGHTS = 6 * 10 + 10 + 10 * 3 + 3
 
 
 def compare(folder, *options, status=0):
-    command = ["hvdgluon", "compare", "--steps=8", "--warm-up=2", *options]
+    command = ["hvdgluon", "compare", "--steps=8", "--warm-up=2", "--budget=0", *options]
     command += ["--", "python", "train.py", "saved"]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
     assert done.returncode == status, done.stdout + done.stderr
@@ -40,28 +42,41 @@ def test_a_stock_script_is_checked_timed_and_planned_for(tmp_path):
     assert all("data" in run.time_ms for run in results.runs)
     assert (results.parameters, results.script.device) == (WEIGHTS, "cpu(0)")
     assert min(results.runs[3].server_bytes) > 4 * WEIGHTS  # half the model, from both workers
-    assert done.stdout.index("[step-size] train.py:") < done.stdout.index("Fastest")
+    assert done.stdout.index("[step-size] train.py:") < done.stdout.index("Mend the mistakes")
     assert "first axis of the net's input" in done.stdout
     assert not list(tmp_path.glob("saved*"))
+    assert re.fullmatch(
+        "hvdgluon run -n . .*-- python train.py saved", done.stdout.splitlines()[-1]
+    )
 
     plan = "hvdgluon plan --from results --workers 4 --bandwidth 1Gbit --json"
     planned = json.loads(subprocess.check_output(plan.split(), cwd=tmp_path))
     assert (planned["parameters"], planned["inputs"]["batch_size"]) == (WEIGHTS, 8)
 
 
-def test_a_plain_script_runs_in_other_modes_and_its_slow_loader_is_named(tmp_path):
-    write(tmp_path, "plain", each="time.sleep(0.15)")
-    done, results = compare(tmp_path, "--modes=fp16,easgd", "--samples=100")
-    assert [(run.path or "").removesuffix("+fused") for run in results.runs] == [
-        "",
-        "horovod+fp16",
-        "kvstore+fp16",
-        "kvstore-async",
+def test_other_modes_replace_the_trainer_and_each_part_gets_its_own_time(tmp_path):
+    """The script is so short that it has to start again."""
+    write(tmp_path, "hvdgluon", each="time.sleep(0.08)", step="trainer.step(8); time.sleep(0.04)")
+    _, results = compare(tmp_path, "--modes=easgd", "--samples=100")
+    assert [(run.path, run.samples_per_step) for run in results.runs[1:]] == [
+        ("kvstore-async", 200)
     ]
-    assert [run.samples_per_step for run in results.runs] == [100, 200, 200, 200]
-    assert min(run.time_ms["data"] for run in results.runs) >= 100
-    assert "Bottleneck: The data loader." in done.stdout
+    for run in results.runs:
+        assert run.time_ms["data"] >= 80 and run.time_ms["other"] >= 40
+
+
+def test_a_plain_script_runs_on_each_engine_with_its_own_batch(tmp_path):
+    write(tmp_path, "plain", epochs=100)
+    done, results = compare(tmp_path, "--modes=sync,easgd")
+    assert [(run.name, run.samples_per_step) for run in results.runs[1:]] == [(n, 8) for n in OURS]
     assert "written for one process" in done.stdout
+
+
+def test_a_module_is_timed(tmp_path):
+    (tmp_path / "train.py").write_text(module("horovod"))
+    _, results = compare(tmp_path)
+    assert [run.name for run in results.runs] == ["reference", "stock-horovod", *OURS]
+    assert [run.samples_per_step for run in results.runs] == [8, 16, 16, 16, 16]
 
 
 def test_a_script_that_ends_early_or_crashes_is_a_row_with_the_reason(tmp_path):

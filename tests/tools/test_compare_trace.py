@@ -10,7 +10,7 @@ pytestmark = pytest.mark.system
 
 
 def compare(folder, *options):
-    command = ["hvdgluon", "compare", "--trace=results/trace.json", *options]
+    command = ["hvdgluon", "compare", "--trace=results/trace.json", "--budget=0", *options]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stderr, read_trace(folder / "results" / "trace.json")
@@ -21,8 +21,6 @@ def test_a_built_in_models_runs_share_one_file(tmp_path):
     _, trace = compare(tmp_path, *options)
     first, second = (trace[f"hvdgluon-{run}: server 0"] for run in ("server-update", "async"))
     assert first["pushes"][-1]["ts"] < second["pushes"][0]["ts"]
-    said, _ = compare(tmp_path, *options)
-    assert "The trace will lack the runs that were kept." in said
 
 
 def test_a_scripts_runs_are_traced_and_its_check_is_not(tmp_path):
