@@ -15,7 +15,7 @@ SHELL := bash
 setup: .venv/.ready
 
 compare: setup
-	$(IN_VENV) hvdgluon compare $(or $(ARGS),--model cnn --batch-size 256 --epochs 15)
+	$(IN_VENV) hvdgluon compare $(or $(ARGS),--budget 15 -- python experiments/one_process.py)
 
 # Two groups at a time. tests/conftest.py keeps together the tests that share a job.
 PYTEST := $(IN_VENV) pytest --numprocesses 2 --dist loadgroup

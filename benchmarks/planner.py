@@ -15,30 +15,31 @@ from hvdgluon.cores import usable_cores
 HVDGLUON = [sys.executable, "-m", "hvdgluon"]
 # Each model's weights, and its largest layer's share. `mlp` has next to no compute, and `paced`
 # overlaps 600 ms of it with the exchange.
-MODELS = {"mlp": (235_146, 0.85), "paced": (526_336, 0.125)}
+MODELS = {"mlp": (247_766, 0.81), "paced": (526_336, 0.125)}
 # The model, workers, bandwidth, latency and milliseconds of loading.
 SETTINGS = [
-    ("mlp", 2, "40Mbit", "0", 0),
-    ("mlp", 3, "40Mbit", "5ms", 0),
-    ("mlp", 2, "100Mbit", "2ms", 0),
-    ("mlp", 2, "100Mbit", "20ms", 0),
-    ("mlp", 4, "100Mbit", "10ms", 0),
-    ("mlp", 2, "1Gbit", "10ms", 0),
-    ("mlp", 3, "1Gbit", "30ms", 0),
+    ("mlp", 2, "60Mbit", "0", 0),
+    ("mlp", 4, "50Mbit", "3ms", 0),
+    ("mlp", 3, "80Mbit", "8ms", 0),
+    ("mlp", 2, "150Mbit", "15ms", 0),
+    ("mlp", 2, "500Mbit", "40ms", 0),
+    ("mlp", 3, "300Mbit", "20ms", 0),
+    ("mlp", 2, "100Mbit", "5ms", 200),
     ("mlp", 4, "1Gbit", "0", 0),
-    ("paced", 2, "28Mbit", "0", 0),
-    ("paced", 2, "28Mbit", "10ms", 300),
-    ("paced", 3, "100Mbit", "5ms", 0),
-    ("paced", 2, "1Gbit", "25ms", 0),
+    ("paced", 2, "40Mbit", "2ms", 0),
+    ("paced", 2, "60Mbit", "15ms", 300),
+    ("paced", 3, "200Mbit", "10ms", 0),
 ]
 
 
 def measure(setting: tuple, out: Path) -> list[dict]:
     model, workers, bandwidth, latency, load_ms = setting
+    steps = 3 if model == "paced" else 10  # TCP takes some steps to reach its pace
     path = out / f"{'-'.join(map(str, setting))}.json"
     options = (
         f"--model {model} --workers {workers} --bandwidth {bandwidth} --latency {latency} "
-        f"--load-ms {load_ms} --wait loss --servers 1,2 --rounds 1 --steps 4 --warm-up 2 "
+        f"--load-ms {load_ms} --wait loss --servers 1,2 --rounds 1 "
+        f"--steps {steps} --warm-up {steps} "
         "--contenders hvdgluon-horovod,hvdgluon-kvstore"
     )
     if not path.exists():
@@ -59,9 +60,9 @@ def predict(setting: tuple, servers: int, out: Path) -> dict:
     options = (
         f"--params {MODELS[model][0]} --largest-layer {MODELS[model][1]} --workers {workers} "
         f"--step-time {seconds_alone(model, out)}s --data-time {load_ms}ms --json "
-        f"--bandwidth {bandwidth} --latency {latency} --servers {servers or 1} "
-        f"--cores {usable_cores()}"
+        f"--bandwidth {bandwidth} --latency {latency} --servers {servers or 1}"
     )
+    options += f" --cores {usable_cores()}" * (model != "paced")  # which sleeps
     printed = subprocess.check_output([*HVDGLUON, "plan", *options.split()])
     return json.loads(printed)["predictions"][bool(servers)]
 

@@ -15,10 +15,9 @@ import numpy as np
 from kvstore import commands, mailbox, native
 from kvstore.heap import keep_freed_memory
 from kvstore.key_pool import Form, KeyPool
-from kvstore.placement import MAX_CHUNK, Chunk, chunk_size, equal_chunks
+from kvstore.placement import MAX_CHUNK, Chunk, chunk_size, chunks_in_flight, equal_chunks
 from kvstore.server import Service
 
-_IN_FLIGHT = 3  # for each server: more would only queue, and let one worker run ahead
 _PROBE_VALUES = 1 << 16
 _UPLOAD_BYTES = 8 << 20
 
@@ -37,8 +36,8 @@ class ChunkedArray:
         self.keys, new = client.keys.lease(self, forms)
         self._store = client.store
         # Slices of one NDArray take turns in MXNet's engine, which bounds the chunks in flight.
-        servers = len({chunk.server for chunk in chunks})
-        lanes = [native.as_ndarray(values) for _ in range(min(len(chunks), _IN_FLIGHT * servers))]
+        in_flight = client.chunks_in_flight * len({chunk.server for chunk in chunks})
+        lanes = [native.as_ndarray(values) for _ in range(min(len(chunks), in_flight))]
         self.lanes = lanes
         self._only_pushed = False
         self._parts = [lanes[i % len(lanes)][c.start : c.stop] for i, c in enumerate(chunks)]
@@ -83,11 +82,13 @@ class Client:
         self._secret = commands.job_secret()
         self._requests = 0
         self._commanding = threading.RLock()
-        self.chunk_size = MAX_CHUNK
+        self.chunk_size, self.chunks_in_flight = MAX_CHUNK, chunks_in_flight(0)
         if self.has_own_servers:
             self._open_mailboxes()
         if not self.asynchronous:
-            self.chunk_size = chunk_size(self._measure_link())
+            round_trip, seconds = (self._time_a_sum(values) for values in (1, _PROBE_VALUES))
+            self.chunk_size = chunk_size(2 * self.workers * 4 * _PROBE_VALUES / seconds)
+            self.chunks_in_flight = chunks_in_flight(round_trip)
 
     @property
     def has_own_servers(self) -> bool:
@@ -138,9 +139,9 @@ class Client:
     def close(self) -> None:
         native.close_store(self.store)
 
-    def _measure_link(self) -> float:
-        """A server's bytes a second, the same figure on all workers."""
-        probe = self.array(np.zeros(_PROBE_VALUES, np.float32), [Chunk(0, 0, _PROBE_VALUES)])
+    def _time_a_sum(self, values: int) -> float:
+        """Seconds, the same figure on all workers."""
+        probe = self.array(np.zeros(values, np.float32), [Chunk(0, 0, values)])
         quickest = math.inf
         for attempt in range(4):
             probe.values[0] = quickest if attempt else 0
@@ -148,8 +149,7 @@ class Client:
             probe.push_and_pull()
             probe.wait()
             quickest = min(quickest, time.perf_counter() - started)
-        mean_seconds = float(probe.values[0]) / self.workers
-        return 2 * self.workers * probe.values.nbytes / mean_seconds
+        return float(probe.values[0]) / self.workers
 
     def _open_mailboxes(self) -> None:
         size = mailbox.VALUES

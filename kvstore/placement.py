@@ -14,7 +14,7 @@ MAX_CHUNK = 1 << 18
 """Values in the largest message: 1 MiB of float32."""
 _MIN_CHUNK = 1 << 12
 _MAX_KEY_VALUES = 1 << 27  # a message must stay under 2 GiB, with 12 bytes for each row
-_CHUNKS_IN_PIPELINE = 32
+_CHUNKS_IN_PIPELINE, _FEWEST_IN_FLIGHT = 32, 3
 _CHUNK_SECONDS = 0.0013  # long enough to dwarf the cost of a message
 
 
@@ -28,6 +28,11 @@ def chunk_size(bytes_per_second: float) -> int:
     """A slow link wants many small chunks to keep both directions busy, a fast one few."""
     values = 2 ** round(math.log2(max(1.0, bytes_per_second * _CHUNK_SECONDS / 4)))
     return min(max(values, _MIN_CHUNK), MAX_CHUNK)
+
+
+def chunks_in_flight(round_trip_seconds: float) -> int:
+    """For each server. Fewer would leave a long link idle, and more let one worker run ahead."""
+    return _FEWEST_IN_FLIGHT + 2 * int(round_trip_seconds / _CHUNK_SECONDS)
 
 
 def equal_chunks(length: int, servers: Sequence[int], wanted: int = MAX_CHUNK) -> list[Chunk]:

@@ -59,7 +59,8 @@ def plan(
         bool, typer.Option("--sparse-weights", help="The tables are SparseEmbeddings.")
     ] = False,
     fabric: Annotated[str | None, _text("RATE", "All that the network carries at once.")] = None,
-    latency: Annotated[str | None, _text("TIME", "Of one message. Default: 50us.")] = None,
+    latency: Annotated[str | None, _text("TIME", "One way, host to host. Default: 50us.")] = None,
+    cores: Annotated[str | None, _text("COUNT", "If all hosts share them, as in the lab.")] = None,
     sum_rate: Annotated[str | None, _text("COUNT", "Values a server adds a second.")] = None,
     update_rate: Annotated[str | None, _text("COUNT", "Weights it updates a second.")] = None,
     worker_price: Annotated[str | None, _text("PRICE", "Of a worker's host for an hour.")] = None,
@@ -95,6 +96,7 @@ def plan(
         "largest_layer": share,
         "fabric": _read("--fabric", fabric, _parse_link),
         "latency": _read("--latency", latency, parse_delay),
+        "cores": _read("--cores", cores, parse_count),
         "sum_rate": _read("--sum-rate", sum_rate, parse_rate),
         "update_rate": _read("--update-rate", update_rate, parse_rate),
     }

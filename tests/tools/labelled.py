@@ -225,6 +225,7 @@ WRONG = {
     "a trainer for one rank": Case(
         by_hand(trainer=BROADCAST + 'trainer = gluon.Trainer(params, "sgd")'),
         [("replicas-differ", "gluon.Trainer", "hvd.DistributedTrainer(params")],
+        None,
     ),
     "a Module with the total on Horovod": Case(
         module("horovod", rescale="1 / (8 * size)"),
@@ -238,7 +239,9 @@ WRONG = {
         module("horovod", data="X, Y"), [("same-data", "NDArrayIter", "X[hvd.rank()::hvd.size()]")]
     ),
     "a Module with a plain optimizer": Case(
-        module("horovod", engine="optimizer=optimizer"), [("replicas-differ", "module.fit", None)]
+        module("horovod", engine="optimizer=optimizer"),
+        [("replicas-differ", "module.fit", None)],
+        None,
     ),
     "the total on Horovod, without a broadcast": Case(
         script(
@@ -286,11 +289,8 @@ WRONG = {
     ),
     "a trainer that was not given the store": Case(
         script("kvstore", trainer='trainer = gluon.Trainer(params, "sgd")'),
-        [
-            ("replicas-differ", "gluon.Trainer", "kvstore=store"),
-            ("step-size", "trainer.step", "kvstore=store"),
-        ],
-        0.5,
+        [("replicas-differ", "gluon.Trainer", "kvstore=store")],
+        None,
     ),
     "a fixed total in our trainer, and no sharding": Case(
         script("hvdgluon", batch="16 // size", count=16, dataset="dataset"),

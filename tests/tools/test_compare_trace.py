@@ -16,11 +16,11 @@ def compare(folder, *options):
     return done.stderr, read_trace(folder / "results" / "trace.json")
 
 
-def test_a_built_in_models_runs_share_one_file(tmp_path):
+def test_a_built_in_models_runs_take_turns_in_one_file(tmp_path):
     options = ["--epochs=1", "--modes=server-update,async"]
     _, trace = compare(tmp_path, *options)
     first, second = (trace[f"hvdgluon-{run}: server 0"] for run in ("server-update", "async"))
-    assert first["pushes"][-1]["ts"] < second["pushes"][0]["ts"]
+    assert first["pushes"][0]["ts"] < second["pushes"][0]["ts"] < first["pushes"][-1]["ts"]
 
 
 def test_a_scripts_runs_are_traced_and_its_check_is_not(tmp_path):

@@ -13,6 +13,7 @@
 
 enum { LONGEST_FRAME = 1 << 17, FRAMES_A_READ = 32, HOST = 0, HUB = 1, STOP = 2 };
 static const size_t MOST_QUEUED_BYTES = 1 << 30;
+static const double LONGEST_LATENESS = 0.0005, SHORTEST_SLEEP = 0.0002;
 
 typedef struct Frame {
     struct Frame *next;
@@ -44,6 +45,9 @@ void run_wire(int host, int hub, int stop, double latency, double jitter, double
     char buffer[LONGEST_FRAME];
     Frame *first = NULL, *last = NULL;
     size_t queued = 0;
+    // A sleeping thread wakes late, by tenths of a millisecond in a virtual machine. That happens
+    // when a frame comes in, when it is due and when its receiver wakes, and each shortens the wait.
+    double lateness = 0;
     while (!sources[STOP].revents) {
         ssize_t length;
         for (int n = 0; sources[HUB].revents && n < FRAMES_A_READ; n++) {
@@ -56,7 +60,7 @@ void run_wire(int host, int hub, int stop, double latency, double jitter, double
             Frame *frame = malloc(sizeof(Frame) + length);
             if (!frame) continue;
             frame->next = NULL;
-            frame->due = now() + latency + jitter * (2 * erand48(random_state) - 1);
+            frame->due = now() + latency - 3 * lateness + jitter * (2 * erand48(random_state) - 1);
             frame->length = length;
             memcpy(frame->bytes, buffer, length);
             *(first ? &last->next : &first) = frame;
@@ -73,7 +77,9 @@ void run_wire(int host, int hub, int stop, double latency, double jitter, double
         }
         double wait = first ? fmax(0, first->due - now()) : 3600;
         struct timespec timeout = {(time_t)wait, (long)(fmod(wait, 1) * 1e9)};
-        ppoll(sources, 3, &timeout, NULL);
+        if (!ppoll(sources, 3, &timeout, NULL) && first && wait > SHORTEST_SLEEP) {
+            lateness += (fmin(now() - first->due, LONGEST_LATENESS) - lateness) / 4;
+        }
     }
     while (first) {
         Frame *frame = first;

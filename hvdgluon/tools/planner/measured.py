@@ -39,6 +39,7 @@ class Measured:
     sparse_weights: bool = False
     workers: int | None = None
     link: float | None = None
+    latency: float = Problem.latency
     engines: Engines = field(default_factory=Engines)
     notes: list[str] = field(default_factory=list)
 
@@ -56,6 +57,7 @@ class Measured:
             self.step_seconds(batch_size) or 0,
             link,
             batch_size,
+            latency=self.latency,
             engines=self.engines,
             data_seconds=self.data_seconds * batch_size / self.batch_size,
             largest_layer=self.largest_layer,
@@ -142,11 +144,16 @@ def from_results(results: Results, largest_layer: float) -> Measured:
     elif alone:
         found = _with_times(found, alone, results.global_batch(alone))
     links = [run.bandwidth / 8 for run in good if run.bandwidth]
-    calibrating = [run for run in ours if run.bandwidth and results.workload.straggler == 1]
+    calibrating = [
+        run for run in ours if run.bandwidth and not run.loss and results.workload.straggler == 1
+    ]
     if sparse_bytes and not touched_bytes:
         calibrating = []  # what they sent is not known
     engines, notes = calibrate(found, results, calibrating)
-    return replace(found, link=min(links, default=None), engines=engines, notes=notes)
+    latency = max((run.latency for run in good), default=0) or Problem.latency
+    return replace(
+        found, link=min(links, default=None), latency=latency, engines=engines, notes=notes
+    )
 
 
 def _with_times(found: Measured, run: RunResult, batch_size: float, scale: float = 1) -> Measured:
@@ -181,13 +188,17 @@ def calibrate(
 ) -> tuple[Engines, list[str]]:
     """Each engine's share of the link's rate, from the runs that spent most of a step on links."""
     shares: dict[Architecture, list[float]] = {"allreduce": [], "dedicated": []}
+    limited: list[str] = []
     for run in runs:
         problem = found.problem((run.bandwidth or 0) / 8, results.global_batch(run) / run.workers)
-        ideal = replace(problem, engines=Engines(1, 1))
+        latency = run.latency or Problem.latency
+        ideal = replace(problem, engines=Engines(1, 1), latency=latency, cores=results.cores)
         expected = predict(ideal, architecture_of(run), run.workers, run.servers)
         fixed = problem.data_seconds + problem.step_seconds + expected.seconds["latency"]
         measured = (run.step_ms or 0) / 1000
-        if expected.bottleneck.endswith("link") and measured > 2 * fixed:
+        limited += [run.name] * expected.cores_are_the_limit
+        is_on_links = expected.bottleneck.endswith("link") and measured > 2 * fixed
+        if is_on_links and not expected.cores_are_the_limit:
             busy = measured - _idle_seconds(problem, expected, blocked=run.timing == "blocking")
             shares[expected.architecture].append(min(expected.exchange_seconds / busy, 1))
     default, notes, fitted = Engines(), [], {}
@@ -200,6 +211,8 @@ def calibrate(
             notes.append(f"{engine} reached {share:.0%} of the link's rate (runs: {len(values)}).")
         else:
             notes.append(f"{engine} is not calibrated: no sync run of it was held back by a link.")
+    if limited:
+        notes.append(f"The lab's cores were the limit in {', '.join(limited)}, which do not count.")
     return replace(default, **fitted), notes
 
 

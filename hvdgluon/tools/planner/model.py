@@ -11,6 +11,9 @@ Architecture = Literal["allreduce", "dedicated", "colocated"]
 FORWARD_SHARE = 1 / 3  # of the compute: backward does two products for each of forward's
 TCP_EFFICIENCY = 1448 / 1514  # the payload of a full Ethernet frame
 MOST_WORKERS = 1024
+_SUMS_IN_A_MESSAGE = 8  # a trainer's message lasts as long as so many empty sums
+_BYTES_OF_A_CORE = 170e6  # a second, from one engine through the lab to another
+_BUSY = 1 / 3  # of the cores' time. The work comes in bursts, so more already delays a step.
 _LEAST_GAIN = 1.25  # of doubling the workers, below which scaling has stopped
 
 
@@ -45,6 +48,8 @@ class Problem:
     """Its share of the dense weights, and of the compute."""
     update_on_servers: bool = False
     tables: Tables | None = None
+    cores: int | None = None
+    """Those that all hosts share, as in the network lab."""
 
     @property
     def model_bytes(self) -> int:
@@ -70,6 +75,9 @@ class Prediction:
     exchange_seconds: float
     """Of the links, the fabric and the servers together, without the latency."""
     blocks: bool
+    round_trips: int
+    cores_are_the_limit: bool
+    """Then the step takes longer than predicted."""
 
 
 def predict(
@@ -80,15 +88,13 @@ def predict(
     size, engines = _bytes_exchanged(problem, workers, has_servers=servers > 0), problem.engines
     if architecture == "dedicated":
         worker_bytes, server_bytes = size, workers * size / servers
-        fabric_bytes, hops = 2.0 * workers * size, 2
+        fabric_bytes = 2.0 * workers * size
     else:  # a host keeps one part in `workers`, and sends the others out twice
         worker_bytes, server_bytes = 2 * (workers - 1) / workers * size, 0
         fabric_bytes = workers * worker_bytes
-        hops = 2 * (workers - 1) if architecture == "allreduce" else 2 * (workers > 1)
     updated: float = problem.dense_parameters
     if problem.tables:
         updated += problem.tables.weights_touched_by(workers)
-        hops *= 3  # the rows take two more round trips
     efficiency = engines.server_efficiency if servers else engines.allreduce_efficiency
     summed = workers * size / BYTES_PER_WEIGHT
     server_work = summed / problem.sum_rate + updated / problem.update_rate
@@ -102,14 +108,19 @@ def predict(
     exchange = max(overlapping.values())
     if servers:
         exchange += (1 - engines.server_overlap) * overlapping["worker link"]
+    trips = round_trips(architecture, workers, has_tables=problem.tables is not None)
+    opening, closing = (2 * count * problem.latency for count in trips)
+    if servers and closing:  # TCP spreads a burst over half a round trip
+        closing += problem.latency
     seconds = {
         "compute": problem.step_seconds,
         **overlapping,
-        "latency": hops * problem.latency,
+        "latency": opening + closing,
         "data loading": problem.data_seconds,
     }
     blocks = problem.tables is not None or (problem.update_on_servers and servers > 0)
-    step = _step_seconds(problem, exchange, seconds["latency"], blocks=blocks)
+    step = _step_seconds(problem, exchange, opening, closing, blocks=blocks)
+    on_cores = workers * problem.step_seconds + fabric_bytes / _BYTES_OF_A_CORE
     return Prediction(
         architecture,
         workers,
@@ -121,18 +132,40 @@ def predict(
         seconds=seconds,
         exchange_seconds=exchange,
         blocks=blocks,
+        round_trips=sum(trips),
+        cores_are_the_limit=bool(problem.cores and on_cores > _BUSY * problem.cores * step),
     )
 
 
-def _step_seconds(problem: Problem, exchange: float, latency: float, *, blocks: bool) -> float:
+def round_trips(architecture: Architecture, workers: int, *, has_tables: bool) -> tuple[int, int]:
+    """Those of a step's opening sum, in which the ranks agree, and those of its gradients.
+
+    A sum on the servers is one round trip, and sums in flight share it. Horovod makes one pass
+    round its ring at a time, each of `workers - 1` round trips. A sum waits for the pass that is
+    under way, is announced in the next, and travels in a third. The gradients and the verdict on
+    them share one announcement.
+    """
+    if workers == 1 and architecture != "dedicated":
+        return 0, 0
+    opening, closing = (
+        (3 * (workers - 1), 5 * (workers - 1)) if architecture == "allreduce" else (1, 1)
+    )
+    return opening, closing + 2 * opening * has_tables  # the rows take two more sums
+
+
+def _step_seconds(
+    problem: Problem, exchange: float, opening: float, closing: float, *, blocks: bool
+) -> float:
+    """`opening` and `closing` are the seconds of the step's round trips."""
     compute = problem.step_seconds
     if blocks:
-        return problem.data_seconds + compute + exchange + latency
-    # Compute and the exchange are a pipeline of layers. If the exchange is the slower, it idles
-    # during the last layer's backward and forward. If compute is, it waits for the first layer's
-    # sum. The largest layer may be either of them.
-    shorter, longer = sorted((compute, exchange))
-    pipeline = longer + problem.largest_layer * shorter + latency
+        return problem.data_seconds + compute + exchange + opening + closing
+    # Compute and the exchange are a pipeline of layers, or of messages if those are larger. If the
+    # exchange is the slower, it idles during the last layer's backward and forward, and while the
+    # ranks agree. If compute is, it waits for the first layer's sum.
+    message = min(1, _SUMS_IN_A_MESSAGE * opening / exchange) if exchange else 0
+    share = max(problem.largest_layer, message)
+    pipeline = closing + max(compute + share * exchange, exchange + max(share * compute, opening))
     # The script waits for the loss before it loads, so loading overlaps everything but forward.
     return max(pipeline, problem.data_seconds + FORWARD_SHARE * compute)
 
@@ -145,7 +178,7 @@ def _bytes_exchanged(problem: Problem, workers: int, *, has_servers: bool) -> fl
 
 def seconds_alone(problem: Problem) -> float:
     """The step of a worker that loads its data and exchanges nothing."""
-    return _step_seconds(problem, 0, 0, blocks=problem.tables is not None)
+    return _step_seconds(problem, 0, 0, 0, blocks=problem.tables is not None)
 
 
 def worker_traffic(problem: Problem, workers: int) -> float:

@@ -8,7 +8,7 @@ from hvdgluon.tools.planner import model
 from hvdgluon.tools.planner.model import MOST_WORKERS, Architecture, Prediction, Problem, predict
 from hvdgluon.tools.planner.prices import Cost, GpuVerdict, Prices, judge_gpu_servers, rank_by_cost
 
-FORMAT = 1
+FORMAT = 2
 _CURVE = sorted({round(MOST_WORKERS ** (step / 40)) for step in range(41)})
 
 
@@ -95,6 +95,11 @@ def make_plan(
     ]
     if workers > 1 and all(option.prediction.efficiency * workers < 1 for option in options):
         notes.append("One worker alone is faster than any of these.")
+    if limited := [option.label for option in options if option.prediction.cores_are_the_limit]:
+        notes.append(
+            f"The {problem.cores} shared cores are the limit for {', '.join(limited)}, so a step "
+            "will take longer there than predicted."
+        )
     if problem.tables:
         notes.append("With sparse gradients the step blocks, so nothing overlaps the exchange.")
     costs = rank_by_cost(problem, workers, prices, also=[servers]) if prices else []

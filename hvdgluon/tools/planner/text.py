@@ -28,14 +28,15 @@ def print_plan(plan: Plan) -> None:
         f"moves {format_bytes(plan.worker_traffic)}/s each way, and the fabric carries "
         f"{format_bytes(plan.fabric_traffic)}/s."
     )
-    headings = ["", "step", "samples/s", "efficiency", "bottleneck", "scales to"]
+    headings = ["", "step", "samples/s", "efficiency", "bottleneck", "round trips", "scales to"]
     rows = [
         (
             option.label,
             format_seconds(option.prediction.step_seconds),
             _number(option.prediction.samples_per_second),
             _percent(option.prediction.efficiency),
-            option.prediction.bottleneck,
+            "the cores" if option.prediction.cores_are_the_limit else option.prediction.bottleneck,
+            f"{option.prediction.round_trips:,}",
             f"{option.scaling_stops_at:,}" if option.scaling_stops_at else f"over {MOST_WORKERS:,}",
         )
         for option in plan.options

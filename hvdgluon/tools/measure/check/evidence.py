@@ -51,12 +51,11 @@ class Evidence:
         return [[own[number] for own in (first, *others)] for number in common]
 
     @property
-    def final_updates(self) -> tuple[int, int] | None:
-        """If one rank has ended: its number of updates, and the most that any has begun."""
-        ended = [own[0]["updates"] for own in self.by_rank("end") if own]
-        begun = [own[-1]["updates"] + 1 for own in self.by_rank("entering") if own]
-        counted = [n for n, own in zip(begun, self.by_rank("end"), strict=False) if not own]
-        return (min(ended), max([*ended, *counted])) if ended else None
+    def final_steps(self) -> tuple[int, int] | None:
+        """If a rank has ended: its number of steps, and the most that any rank has begun."""
+        begun = list(map(len, self.by_rank("entering")))
+        ended = [count for count, end in zip(begun, self.by_rank("end"), strict=True) if end]
+        return (min(ended), max(begun)) if ended else None
 
     def by_rank(self, kind: str) -> list[list[Message]]:
         return [own[kind] for own in self._news]
@@ -99,7 +98,7 @@ class Evidence:
         now = time.monotonic()
         self._longest_gap = max(self._longest_gap, now - (self._heard_at or now))
         self._heard_at = now
-        if (final := self.final_updates) and final[0] < final[1] and self._waits_for_all():
+        if (final := self.final_steps) and final[0] < final[1] and self._waits_for_all():
             raise _StrandedError
 
     def _look_for_stranded_rank(self) -> None:

@@ -76,11 +76,17 @@ def of_same_data(sources: Sources, place: Message) -> Iterator[Mend]:
         named = [keyword.value for keyword in call.keywords if keyword.arg == "dataset"]
         # GluonCV's RandomTransformDataLoader takes its transforms first.
         position = "Transform" in ast.unparse(call.func)
+        # The stock kvstore raises at a shorter batch, which some number of workers would leave.
+        has_choice = any(k.arg in ("last_batch", "batch_sampler") for k in call.keywords)
+        whole_batches = []
+        if "store" in place["names"] and not has_choice:
+            whole_batches = [
+                source.append([*call.args, *call.keywords][-1], ', last_batch="discard"')
+            ]
         for dataset in named or call.args[position : position + 1]:
             own = source.operand(dataset)
-            yield [
-                source.replace(dataset, f"{own}.shard({size}, {rank}).take(len({own}) // {size})")
-            ]
+            shard = f"{own}.shard({size}, {rank}).take(len({own}) // {size})"
+            yield [source.replace(dataset, shard), *whole_batches]
     elif call := source.call_at(line, "NDArrayIter"):
         arrays = [*call.args[:2], *(k.value for k in call.keywords if k.arg in ("data", "label"))]
         texts = ((array, source.operand(array)) for array in arrays)

@@ -79,7 +79,7 @@ class Observer(Watcher):
     def run_step(self, learner: Learner, count: Any, run: Callable[[], None]) -> None:
         log, tell = self._log_of(learner), self.connection.tell
         number = list(self._logs.values()).index(log)
-        tell("entering", updates=self.updates)
+        tell("entering")
         if start := log.before_step(count):
             loops = sources.loops_around(self._epochs.length_of)
             tell("start", learner=number, loops=loops, schedule=self._schedule_of(learner), **start)

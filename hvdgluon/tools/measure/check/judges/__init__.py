@@ -10,6 +10,7 @@ def judge(alone: Evidence, held: Evidence, together: Evidence, workers: int | No
     verdict = Verdict(together)
     if not together.starts or not together.updates:
         return verdict
+    shards.judge_epoch_lengths(together, verdict)
     own_weights = replicas.judge(together, verdict)
     replicas.find_ignored_settings(together, verdict)
     for start in held.starts:
@@ -18,6 +19,5 @@ def judge(alone: Evidence, held: Evidence, together: Evidence, workers: int | No
         verdict.leave("same-data", "The ranks' data: parts of one model may need the same samples.")
     else:
         noise.judge(together, shards.judge_samples(together, verdict), verdict)
-    shards.judge_epoch_lengths(together, verdict)
     schedules.judge(alone, together, verdict)
     return verdict

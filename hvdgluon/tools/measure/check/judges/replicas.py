@@ -99,6 +99,7 @@ def _judge_learner(
         )
         verdict.leave("replicas-differ", f"{text} {later}.", more_may_tell=True)
         return set()
+    verdict.unsummed.add(start["learner"])
     verdict.accuse(
         "replicas-differ",
         at,
@@ -122,6 +123,8 @@ def _accuse_summed(starts: Ranks, ranks: Ranks, place: int, update: int, verdict
     if rates[0] != rates[1]:
         cause = f"Their learning rates are {rates[0]:g} and {rates[1]:g}. Set it on every rank."
     elif counts[0] != counts[1] and ranks[0]["rescale"] is not None:
+        if verdict.count("uneven-epochs"):  # which has set a short batch beside a full one
+            return
         cause = (
             f"They passed step() {counts[0]:g} and {counts[1]:g}, and each divided the sum by its "
             "own. Pass the mean over the ranks, or launch with `hvdgluon run --drop-in`."

@@ -58,13 +58,13 @@ def judge_epoch_lengths(job: Evidence, verdict: Verdict) -> None:
         (n for n, own in enumerate(lengths) if None not in own and len(set(own)) > 1), None
     )
     runs_through = all(own["reaches"] for ranks in loops for own in ranks)
-    final = job.final_updates
+    final = job.final_steps
     if uneven is not None and runs_through:
         at, seen = loops[uneven][0]["at"], "The ranks have {} and {} batches in this loop."
         seen = seen.format(*lengths[uneven])
     elif final and final[0] < final[1]:
         at = loops[0][0]["at"] if loops else starts[0]["call"]["at"]
-        seen = f"One rank ended after {final[0]} updates, and the other went on."
+        seen = f"One rank ended after {final[0]} steps, and the other went on."
     else:
         if job.has_ended or (uneven is None and lengths and None not in lengths[0]):
             verdict.verify("uneven-epochs", "The ranks take equally many steps.")

@@ -38,6 +38,8 @@ def judge(
 
     if not (first and steps and (single := alone.steps(start["learner"]))):
         return cannot_tell("It was not reached in both runs.")
+    if start["learner"] in verdict.unsummed:
+        return cannot_tell("Its gradients are not summed yet.")
     if reason := _CANNOT_JUDGE.get(steps[0][0]["convention"]):
         return cannot_tell(reason)
     shapes = zip(start["names"], *(s["shapes"] for s in (first, *starts)), strict=False)

@@ -25,6 +25,8 @@ class Verdict:
         self.mistakes: list[Mistake] = []
         self.verified: dict[str, Kind] = {}
         self.unverified: dict[str, Kind | None] = {}
+        self.unsummed: set[int] = set()
+        """The learners whose gradients should be summed over the ranks, and are not."""
         self.wants_more = False
         """More updates might settle something."""
 
