@@ -4,7 +4,6 @@ One process trains with the watcher's hooks in place and without them, in short 
 """
 
 import argparse
-import os
 import statistics
 import time
 
@@ -14,8 +13,9 @@ from mxnet import autograd, gluon
 import hvdgluon as hg
 from hvdgluon.drop_in.replacements import DropIn
 from hvdgluon.models import build_model
+from hvdgluon.tools.measure.connection import Connection
 from hvdgluon.tools.measure.contenders import REFERENCE
-from hvdgluon.tools.measure.script.protocol import Orders, Reporter
+from hvdgluon.tools.measure.script.protocol import Orders
 from hvdgluon.tools.measure.script.stopwatch import Stopwatch
 from hvdgluon.trainers.base import BaseTrainer
 
@@ -23,15 +23,17 @@ HOOKED = (gluon.Block, gluon.Trainer, BaseTrainer, mx.nd.NDArray, autograd)
 BATCH, STEPS = 32, 10
 
 
-class Silent(Reporter):
-    def send(self, kind: str, **fields: object) -> None: ...
+class Silent(Connection):
+    def __init__(self) -> None:
+        self.rank = 0
+
+    def answer(self, **fields: object) -> None: ...
 
 
 def install_hooks() -> list[tuple[object, str, tuple[object, object]]]:
     """Each attribute that the watcher replaces, with its value before and after."""
-    os.environ["HVDGLUON_RANK"] = "0"
     before = [dict(vars(owner)) for owner in HOOKED]
-    Stopwatch(Orders("time", REFERENCE, steps=10**9, warm_up=1), Silent(), DropIn())
+    Stopwatch(Orders("time", REFERENCE, steps=10**9), Silent(), DropIn())
     return [
         (owner, name, (old[name], new))
         for owner, old in zip(HOOKED, before, strict=True)
