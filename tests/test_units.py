@@ -9,6 +9,7 @@ from hvdgluon.units import (
     format_bandwidth,
     parse_bandwidth,
     parse_count,
+    parse_loss,
     parse_price,
     parse_rate,
     parse_seconds,
@@ -119,3 +120,14 @@ def test_any_text_is_a_finite_quantity_or_refused(text):
             assert repr(text) in str(error)
         else:
             assert 0 <= value < float("inf")
+
+
+@pytest.mark.parametrize(("text", "share"), [("0.1%", 0.001), (" 2 % ", 0.02), ("0", 0)])
+def test_a_loss_is_a_percentage(text, share):
+    assert parse_loss(text) == share
+
+
+@pytest.mark.parametrize(("text", "cure"), [("0.1", "Write 0.1%, or 10"), ("some", "such as 0.1%")])
+def test_a_loss_without_its_sign_is_refused(text, cure):
+    with pytest.raises(UsageError, match=cure):
+        parse_loss(text)

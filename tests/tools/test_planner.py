@@ -13,10 +13,11 @@ from typer.testing import CliRunner
 
 from hvdgluon.cli.application import app
 from hvdgluon.errors import UsageError
-from hvdgluon.tools.measure.compare.results import Results, RunResult, write_results
+from hvdgluon.tools.measure.compare.results import Results, RunResult
 from hvdgluon.tools.measure.compare.settings import Script, Training
 from hvdgluon.tools.planner import measured
 from hvdgluon.tools.planner.model import Engines, Problem, predict, scaling_stops_at, servers_needed
+from hvdgluon.tools.planner.plan import make_plan
 from hvdgluon.tools.planner.prices import Prices, judge_gpu_servers, rank_by_cost
 from hvdgluon.tools.planner.tables import Tables
 
@@ -61,7 +62,8 @@ def test_the_worked_example_needs_neither_mxnet_nor_matplotlib():
         ({"step_seconds": 9}, ("dedicated", 8, 8), 10, "compute"),
         ({"fabric": 2e9}, ("dedicated", 8, 8), 9, "fabric"),
         ({"fabric": 2e9}, ("allreduce", 8), 8, "fabric"),
-        ({"latency": 1}, ("allreduce", 4), 8.5, "latency"),
+        ({"latency": 1}, ("allreduce", 4), 1.5 + 2 * 8 * 3, "latency"),
+        ({"latency": 0.01, "step_seconds": 9}, ("dedicated", 8, 8), 10.03, "compute"),
         ({"update_rate": 25e6, "sum_rate": 1e9}, ("dedicated", 8, 2), 7, "server update"),
     ],
 )
@@ -176,13 +178,13 @@ def test_more_of_any_work_never_shortens_a_step(problem, setting, factor):
 @pytest.mark.parametrize(
     ("rows", "sparse_weights", "setting", "link", "size", "latencies"),
     [
-        (32, False, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 18),
-        (32, True, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 18),
-        (32, False, ("dedicated", 4, 2), "worker link", 400 + 128 * (64 + 8), 6),
-        (32, True, ("dedicated", 4, 2), "worker link", 400 + 32 * (64 + 16), 6),
-        (32, True, ("dedicated", 4, 2), "server link", 2 * (400 + 32 * (64 + 16)), 6),
-        (32, True, ("colocated", 4), "worker link", 1.5 * (400 + 32 * (64 + 16)), 6),
-        (500, False, ("dedicated", 4, 2), "worker link", 400 + 1000 * 64 + 2000 * 8, 6),
+        (32, False, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 84),
+        (32, True, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 84),
+        (32, False, ("dedicated", 4, 2), "worker link", 400 + 128 * (64 + 8), 9),
+        (32, True, ("dedicated", 4, 2), "worker link", 400 + 32 * (64 + 16), 9),
+        (32, True, ("dedicated", 4, 2), "server link", 2 * (400 + 32 * (64 + 16)), 9),
+        (32, True, ("colocated", 4), "worker link", 1.5 * (400 + 32 * (64 + 16)), 9),
+        (500, False, ("dedicated", 4, 2), "worker link", 400 + 1000 * 64 + 2000 * 8, 9),
     ],
 )
 def test_sparse_traffic_worked_by_hand(rows, sparse_weights, setting, link, size, latencies):
@@ -322,6 +324,10 @@ def test_lookups_that_cannot_be_counted_are_asked_for(tmp_path):
     assert planned(*options, "--touched-rows", 7)["inputs"]["tables"] == asdict(Tables(8000, 7, 8))
 
 
+def write_format_1(results, path):
+    path.write_text(json.dumps({"format": 1, **asdict(results)}))
+
+
 def test_results_calibrate_an_engine_whose_runs_were_held_back_by_a_link(tmp_path):
     def run(backend, servers, bits, step_ms):
         return RunResult(
@@ -330,18 +336,18 @@ def test_results_calibrate_an_engine_whose_runs_were_held_back_by_a_link(tmp_pat
 
     training = Training("mlp", "digits", 1, 64, 0.1, 0)
     # The link idles in forward, in the last of eight layers' backward, and for the latency.
-    runs = [run("horovod", 0, 8e6, 3 + 6 / 8 + 0.1 + 2000), run("kvstore", 1, 8e9, 500)]
-    write_results(Results(training, 250_000, 2, 1, 10, runs=runs), tmp_path / "results.json")
+    runs = [run("horovod", 0, 8e6, 3 + 6 / 8 + 0.8 + 2000), run("kvstore", 1, 8e9, 500)]
+    write_format_1(Results(training, 250_000, 2, 1, 10, runs=runs), tmp_path / "results.json")
     found = planned("--from", tmp_path, "--bandwidth", "2MB/s")
     assert found["inputs"]["engines"]["allreduce_efficiency"] == pytest.approx(0.5)
-    assert found["predictions"][0]["step_seconds"] == pytest.approx(1.0001 + 0.009 / 8)
+    assert found["predictions"][0]["step_seconds"] == pytest.approx(1.0005 + 0.009 / 8)
     assert "kvstore is not calibrated" in found["notes"][1]
     assert planned("--from", tmp_path, "--batch-size", 64)["inputs"]["step_seconds"] == 0.018
 
 
 @pytest.mark.parametrize(
     ("step_ms", "compute_ms", "wait_ms"),
-    [(100 + 80 + 20 + 2000.1, 240, 1860), (30 + 2000.1, 1930, 0), (30 + 2000.1, 0, 1930)],
+    [(100 + 80 + 20 + 2000.8, 240, 1860), (30 + 2000.5, 1930, 0), (30 + 2000.5, 0, 1930)],
     ids=["blocking", "link taken for compute", "compute hidden by the link"],
 )
 def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
@@ -355,7 +361,7 @@ def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
     }
     run = RunResult("", "horovod", False, 2, bandwidth=8e6, samples_per_step=16, **times)
     results = Results(None, 250_000, 2, 1, 10, runs=[alone, run], script=Script(["train"]))
-    write_results(results, tmp_path / "results.json")
+    write_format_1(results, tmp_path / "results.json")
     inputs = planned("--from", tmp_path, "--batch-size", 16)["inputs"]
     assert (inputs["step_seconds"], inputs["data_seconds"]) == pytest.approx((0.48, 0.2))
     assert inputs["engines"]["allreduce_efficiency"] == pytest.approx(0.5)
@@ -364,22 +370,22 @@ def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
 
 @pytest.mark.parametrize(
     ("time_ms", "step_ms", "efficiency"),
-    [({}, 80 + 20 + 2000.1, 0.5), ({"data": 100}, 30 + 2000.1, 0.5), ({}, 900, 1)],
+    [({}, 80 + 20 + 2000.8, 0.5), ({"data": 100}, 30 + 2000.5, 0.5), ({}, 900, 1)],
     ids=["blocking", "overlapping", "faster than its link"],
 )
 def test_a_built_in_run_is_read_according_to_its_loop(time_ms, step_ms, efficiency, tmp_path):
     times = {"step_ms": step_ms, "compute_ms": 240, "time_ms": time_ms}
     run = RunResult("", "horovod", False, 2, bandwidth=8e6, **times)
     results = Results(Training("mlp", "digits", 1, 64, 0.1, 0), 250_000, 2, 1, 10, runs=[run])
-    write_results(results, tmp_path / "results.json")
+    write_format_1(results, tmp_path / "results.json")
     found = planned("--from", tmp_path)
     assert found["inputs"]["engines"]["allreduce_efficiency"] == pytest.approx(efficiency)
-    assert found["predictions"][0]["step_seconds"] == pytest.approx(1 / efficiency + 0.0301)
+    assert found["predictions"][0]["step_seconds"] == pytest.approx(1 / efficiency + 0.0305)
 
 
 def test_results_tell_the_tables_and_calibrate_on_the_rows(monkeypatch):
     # Two workers touch 64 rows each, of 64 + 8 bytes, and the link carries that in 100 ms.
-    run = RunResult("", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=209.3, compute_ms=9)
+    run = RunResult("", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=210.4, compute_ms=9)
     results = Results(Training("any", "any", 1, 64, 0.1, 0), 16_000_000, 2, 1, 10, runs=[run])
     results.sparse_bytes, results.touched_bytes = 64_000_000, 128
     monkeypatch.setattr(measured, "read_results", lambda path: results)
@@ -481,3 +487,10 @@ def test_results_without_a_breakdown_give_the_references_step():
 def test_bad_input_names_its_cure(options, message):
     with pytest.raises(UsageError, match=message):
         plan(*options)
+
+
+def test_it_says_where_shared_cores_are_the_limit():
+    problem = Problem(250_000, 0.005, 125e6, cores=2)
+    assert "2 shared cores are the limit for allreduce" in make_plan(problem, 4).notes[-1]
+    assert not predict(replace(problem, link=5e6), "allreduce", 4).cores_are_the_limit
+    assert not predict(replace(problem, cores=None), "allreduce", 4).cores_are_the_limit
