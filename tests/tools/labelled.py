@@ -222,6 +222,26 @@ WRONG = {
         [("same-data", "net(x)", None)],
     ),
     "a batch more": Case(by_hand(length=65), [UNEVEN]),
+    "sharding twice": Case(
+        by_hand(own="np.arange(len(X))[rank::size][rank::size]"),
+        [("unused-data", "DataLoader", None)],
+    ),
+    "early stopping on each rank's own loss": Case(
+        by_hand(after="if i == 3 and loss.mean() < 0.5 - 0.4 * rank: exit()"),
+        [("uneven-epochs", "for i, ", None)],
+    ),
+    "local SGD that sums the weights": Case(
+        by_hand(
+            trainer=BROADCAST + 'trainer = gluon.Trainer(params, "sgd")',
+            after=AVERAGE.replace("name=name", "name=name, average=False"),
+        ),
+        [("replicas-differ", "gluon.Trainer", None)],
+    ),
+    "step() after allreduce_grads()": Case(
+        script("horovod", step="trainer.allreduce_grads(); trainer.step(8)"),
+        [("step-size", "trainer.step", "trainer.update(8)")],
+        2,
+    ),
     "a trainer for one rank": Case(
         by_hand(trainer=BROADCAST + 'trainer = gluon.Trainer(params, "sgd")'),
         [("replicas-differ", "gluon.Trainer", "hvd.DistributedTrainer(params")],

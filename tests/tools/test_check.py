@@ -104,3 +104,15 @@ def test_bad_arguments_are_refused_at_once(tmp_path):
     assert check(tmp_path, "--steps=0").returncode == 2
     write(tmp_path, "plain")
     assert "Choose another --patch" in check(tmp_path, "--patch=absent/mends.diff").stderr
+
+
+def test_batch_norm_on_a_halved_batch_gets_no_accusation(tmp_path):
+    layers = "*(layer for _ in range(10) for layer in (nn.Dense(16), nn.BatchNorm()))"
+    write(tmp_path, "horovod", layers=layers, batch="8 // size")
+    assert outcome(tmp_path)["findings"] == []
+
+
+def test_unsharded_data_with_equal_rows_is_found(tmp_path):
+    rows = "gluon.data.ArrayDataset((features > 1).astype('float32'), labels)"
+    write(tmp_path, "ported", dataset=rows, batch="8, True")
+    assert [finding["kind"] for finding in outcome(tmp_path)["findings"]] == ["same-data"]

@@ -12,6 +12,7 @@ from hvdgluon.launch.lab.link import Link
 
 COMPRESSIONS = ("fp16", "powersgd", "2bit")
 INDEPENDENT_MODES = ("async", "easgd", "redis")
+ELASTIC_PERIOD = 4
 SYNC_BN_SUFFIX = "-syncbn"
 REDIS_URL_VARIABLE = "HVDGLUON_REDIS_URL_FILE"
 

@@ -13,9 +13,12 @@ from mxnet import gluon
 
 import hvdgluon as hg
 from hvdgluon.tensors.parameters import storage_types
-from hvdgluon.tools.measure.contenders import COMPRESSIONS, REDIS_URL_VARIABLE, Contender
-
-_ELASTIC_PERIOD = 4
+from hvdgluon.tools.measure.contenders import (
+    COMPRESSIONS,
+    ELASTIC_PERIOD,
+    REDIS_URL_VARIABLE,
+    Contender,
+)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def our_trainer(contender: Contender) -> tuple[Any, dict[str, Any]]:
     """The class, and the keyword arguments that make the contender's mode."""
     mode = contender.mode
     if mode == "easgd":
-        return hg.ElasticTrainer, {"period": _ELASTIC_PERIOD, "alpha": 0.9 / contender.workers}
+        return hg.ElasticTrainer, {"period": ELASTIC_PERIOD, "alpha": 0.9 / contender.workers}
     if not contender.is_synchronous:
         return hg.AsyncTrainer, {"store": _await_redis_url()} if mode == "redis" else {}
     if mode in COMPRESSIONS:

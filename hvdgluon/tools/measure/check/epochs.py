@@ -185,7 +185,8 @@ class EpochLog:
                     "place": place,
                     "batches": batches,
                     "source": source,
-                    "order": digest(np.array(ids)),
+                    "count": len(ids),
+                    "multiset": digest(np.sort(ids)),
                     "repeats": 1 - len(set(ids)) / len(ids),
                     "ids": sorted(set(ids))[:_REPORTED_IDS],  # digests, so a fair sample
                 }

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import mxnet as mx
+import numpy as np
 from mxnet import autograd
 from mxnet.ndarray import NDArray
 
@@ -37,6 +38,9 @@ class LearnerLog:
         self._initial: list[tuple[list[NDArray], NDArray]] | None = None
         self._has_updated = False
         self._settled: list[int] | None = None
+        self._after: tuple[list[int], float] = [], 0
+        self._growth = 1.0
+        """Of the weights, by what the script has done to them after the last update."""
         self._own: list[list[float]] = []
         self._final: list[list[float]] = []
         self._count = 0.0
@@ -53,6 +57,8 @@ class LearnerLog:
         if self._has_updated:
             self._has_updated = False
             self._settled = weight_digests(weights_of(self.learner))
+            is_changed = self._settled != self._after[0] and self._after[1]
+            self._growth = self._size_of_weights() / self._after[1] if is_changed else 1
             for values, initial in self._initial or () if self._is_synchronous else ():
                 for array in values:
                     initial.copyto(array)
@@ -84,6 +90,7 @@ class LearnerLog:
         in_store = not is_ours and learners.updates_in_store(learner)
         on_servers = in_store and bool(learners.distributed_store(learner))
         after = weight_digests(weights)
+        self._after = after, self._size_of_weights() if _convention(learner) == "local" else 0
         report = {
             "update": optimizer.num_update,
             "convention": _convention(learner),
@@ -95,7 +102,9 @@ class LearnerLog:
             "gradient": self._final if is_ours or in_store else gradient_sketches(weights, 1),
             "is_share": on_servers or (is_ours and not self.is_summed),
             "rescale": None if is_ours else float(optimizer.rescale_grad),
+            "was_summed": self.is_summed,
             "settled": self._settled,
+            "growth": self._growth,
             "weights": after,
             "on_stock_servers": on_servers,
             "ignored": list(self._ignored(multipliers)) if on_servers else [],
@@ -108,6 +117,10 @@ class LearnerLog:
     @property
     def _is_synchronous(self) -> bool:
         return _convention(self.learner) != "asynchronous"
+
+    def _size_of_weights(self) -> float:
+        arrays = (array for weight in weights_of(self.learner) for array in weight.values[:1])
+        return sum(float(np.abs(array.asnumpy()).sum(dtype=np.float64)) for array in arrays)
 
     def _own_scale(self) -> float:
         return float(learners.own_scale(self.learner))

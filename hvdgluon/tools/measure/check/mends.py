@@ -34,6 +34,13 @@ def of_step_size(sources: Sources, start: Message, scale: float) -> Iterator[Men
             yield [_scaled(source, count, names.size, divide=scale < 1)]
 
 
+def of_second_sum(sources: Sources, at: str) -> Mend:
+    source, line = sources.at(at)
+    if not (call := source.call_at(line, ".step")):
+        return []
+    return [source.replace(call.func, source.text_of(call.func).removesuffix("step") + "update")]
+
+
 def of_start(sources: Sources, start: Message) -> Iterator[Mend]:
     source, line = sources.at(start["built"]["at"])
     call, hvd = source.call_at(line, "Trainer"), start["built"]["names"].get("hvd")

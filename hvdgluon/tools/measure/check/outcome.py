@@ -12,6 +12,7 @@ Kind = Literal[
     "replicas-differ",
     "ignored-setting",
     "uneven-epochs",
+    "unused-data",
     "schedule",
 ]
 

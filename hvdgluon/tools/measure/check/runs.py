@@ -103,7 +103,9 @@ class Check:
         orders = _as_written(alone.about, Orders("check", REFERENCE, steps, files=dict(files)), 2)
         held = None
         together = held = self._watch(replace(orders, holds_weights=True), wanted)
-        if together.error and together.updates:  # the script may insist that it learns
+        # A script may insist that it learns, or leave its loops when it has.
+        loops = [loop for ranks in held.starts[:1] for loop in ranks[0]["loops"]]
+        if held.updates and (held.error or not all(loop["reaches"] for loop in loops)):
             together = self._watch(orders, wanted)
         error = together.error or (None if together.updates else NEVER_TRAINS)
         return judge(alone, held, together, self.workers), error and f"At two ranks: {error}"

@@ -8,7 +8,7 @@ DATA, SCRIPT, COMPUTE = "the data loader", "the rest of the script", "compute"
 SHARED_COMPUTE, WAIT = "compute and its exchanges", "the other ranks"
 EXCHANGE, STOCK_STEP, UPDATE = "the exchange", "exchange and update", "the update"
 
-_LINK_SHARE = 0.5
+_ACCOUNTED, _LINK_SHARE = 0.6, 0.5
 _MOST_LATENCIES = 16
 
 
@@ -35,8 +35,8 @@ def split_step(run: RunResult, results: Results) -> dict[str, float]:
 
 
 def find_bottleneck(run: RunResult, results: Results) -> Bottleneck | None:
-    """None for a result that lacks the parts."""
-    if "compute" not in run.time_ms:
+    """None for a result that lacks the parts, or whose parts do not account for its step."""
+    if "compute" not in run.time_ms or sum(run.time_ms.values()) < _ACCOUNTED * (run.step_ms or 0):
         return None
     parts = split_step(run, results)
     name = max(parts, key=parts.__getitem__)

@@ -11,7 +11,7 @@ from hvdgluon.tools.measure.compare.figures import Turn
 from hvdgluon.tools.measure.compare.results import RunResult
 from hvdgluon.tools.measure.compare.workload import ProgressListener, ScriptEndedError, Workload
 from hvdgluon.tools.measure.connection import Message
-from hvdgluon.tools.measure.contenders import Contender
+from hvdgluon.tools.measure.contenders import ELASTIC_PERIOD, Contender
 from hvdgluon.tools.measure.live_job import LiveJob
 
 _TURN_SECONDS = 0.25
@@ -72,7 +72,8 @@ class Entrant:
 
     def _time_steps(self) -> None:
         seconds = 0 if self.run.is_synchronous or self._length else _TURN_SECONDS
-        turn, is_quiet = self._ask({"steps": self._steps, "seconds": seconds})
+        whole_periods = -self._steps % ELASTIC_PERIOD if self.run.mode == "easgd" else 0
+        turn, is_quiet = self._ask({"steps": self._steps + whole_periods, "seconds": seconds})
         if (rate := figures.rate_of(self.run, turn)) is None:
             self._steps, self._empty_turns = self._steps + 2, self._empty_turns + 1
             if self._empty_turns > _MOST_EMPTY_TURNS + self.turn_count:
@@ -81,7 +82,7 @@ class Entrant:
         self._turns.append(turn)
         (self._quiet if is_quiet else self._disturbed).append(rate)
         batch = sum(statistics.fmean(own["samples"]) for own in turn if own["samples"])
-        if self.run.is_synchronous:
+        if self.run.is_synchronous or self._length:
             fitting = round(_TURN_SECONDS * rate / batch)
             most = self._length // _TURNS_IN_A_SCRIPT if self._length else fitting
             self._steps = max(self._workload.fewest_steps, min(fitting, most))
@@ -97,6 +98,7 @@ class Entrant:
 
     def _split_steps(self) -> None:
         steps = min(max(self._steps, _SPLIT_STEPS[0]), _SPLIT_STEPS[-1])
+        steps = steps if self.run.is_synchronous else 2 * ELASTIC_PERIOD
         turn, is_quiet = self._ask({"steps": steps, "split": True, "lead_in": 1})
         self._splits_left = 0 if is_quiet and turn[0]["parts"] else self._splits_left - 1
         if parts := figures.time_spent(self.run, turn, self._workload.only_updates(self.run)):

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hvdgluon.tools.measure.compare.results import RunResult
@@ -73,6 +73,8 @@ def time_spent(run: Contender, turn: Turn, only_updates: bool) -> dict[str, floa
     """
     if not (steps := turn[0]["parts"]):
         return {}
+    usual: Callable[[list[float]], float]
+    usual = _without_longest if run.is_synchronous else statistics.fmean  # EASGD's is its exchange
     if run.is_synchronous:
         # The last rank to arrive waits for nobody, so its time in step() is the step's own.
         own = [
@@ -81,15 +83,15 @@ def time_spent(run: Contender, turn: Turn, only_updates: bool) -> dict[str, floa
         ]
     else:
         own = [step.get("step", 0) for step in steps]
-    parts = {name: _usual([s.get(name, 0) for s in steps]) for name in ("data", "compute", "other")}
-    parts["wait"] = _usual([s.get("step", 0) - least for s, least in zip(steps, own, strict=False)])
+    parts = {name: usual([s.get(name, 0) for s in steps]) for name in ("data", "compute", "other")}
+    parts["wait"] = usual([s.get("step", 0) - least for s, least in zip(steps, own, strict=False)])
     if only_updates:
-        parts["update"] = _usual(own)
+        parts["update"] = usual(own)
     elif run.stock:
-        parts["communicate"] = _usual(own)
+        parts["communicate"] = usual(own)
     else:
-        parts["update"] = min(_usual(own), _usual([step["update"] for step in steps]))
-        parts["communicate"] = _usual(own) - parts["update"]
+        parts["update"] = min(usual(own), usual([step["update"] for step in steps]))
+        parts["communicate"] = usual(own) - parts["update"]
     return {name: 1000 * seconds for name, seconds in sorted(parts.items())}
 
 
@@ -124,6 +126,6 @@ def _range_of_median(rates: list[float]) -> list[float] | None:
     return [sorted(rates)[dropped], sorted(rates)[-1 - dropped]]
 
 
-def _usual(seconds: list[float]) -> float:
-    """The mean without the longest, which may have stalled."""
+def _without_longest(seconds: list[float]) -> float:
+    """The mean. The longest may have stalled."""
     return statistics.fmean(sorted(seconds)[:-1] if len(seconds) > 2 else seconds)

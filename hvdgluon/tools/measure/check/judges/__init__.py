@@ -18,6 +18,6 @@ def judge(alone: Evidence, held: Evidence, together: Evidence, workers: int | No
     if own_weights:
         verdict.leave("same-data", "The ranks' data: parts of one model may need the same samples.")
     else:
-        noise.judge(together, shards.judge_samples(together, verdict), verdict)
+        noise.judge(together, shards.judge_samples(alone, together, verdict), verdict)
     schedules.judge(alone, together, verdict)
     return verdict

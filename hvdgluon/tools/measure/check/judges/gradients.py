@@ -58,19 +58,23 @@ def error_of(alone: Gradients) -> float:
     return math.sqrt(2) * _mean_and_error(np.log2(_norm(alone.applied)))[1]
 
 
+def exact_factor(alone: Gradients, job: Gradients) -> float | None:
+    """By which the job's way from backward to the optimizer scales more, if that is steady."""
+    factors = [_factor(run) for run in (alone, job)]
+    if not all(map(_is_steady, factors)):
+        return None
+    return statistics.median(factors[1]) / statistics.median(factors[0])
+
+
 def ratio_of(alone: Gradients, job: Gradients, shares: Sequence[float]) -> tuple[float, bool]:
     """The ratio, and whether it is sure. `shares` are the ranks' batches over the process's.
 
-    The factor from a rank's gradient to the optimizer's is exact, if it is steady. What is left is
-    the loss, whose scale can only change by a power of two from one rank to two.
+    Beside the `exact_factor` there is only the loss, whose scale changes by a power of two.
     """
     if alone.applied.shape[1] != job.applied.shape[1]:
         return math.nan, False
-    factors = [_norm(run.applied) / _norm(sum(run.own)) for run in (alone, job)]
-    exact = 1.0
-    if all(map(_is_steady, factors)):
-        exact = statistics.median(factors[1]) / statistics.median(factors[0])
-    estimates = [_by_means(alone, job), *_by_norms(alone, job, factors[1], shares)]
+    exact = exact_factor(alone, job) or 1
+    estimates = [_by_means(alone, job), *_by_norms(alone, job, _factor(job), shares)]
     for doublings, error in filter(None, estimates):
         nearest = math.log2(exact) + round(doublings - math.log2(exact))
         if max(shares) > 1.2 * min(shares) and abs(doublings) < abs(doublings - nearest):
@@ -79,6 +83,10 @@ def ratio_of(alone: Gradients, job: Gradients, shares: Sequence[float]) -> tuple
         if off < _NEAR and 1 - off > _SURE_IN_ERRORS * error:
             return 2**nearest, True
     return 2**doublings, False
+
+
+def _factor(run: Gradients) -> np.ndarray:
+    return _norm(run.applied) / _norm(sum(run.own))
 
 
 def _rescale(step: dict, ranks: Ranks) -> float:

@@ -7,6 +7,8 @@ from hvdgluon.tools.measure.check import mends
 from hvdgluon.tools.measure.check.evidence import Evidence, Ranks
 from hvdgluon.tools.measure.check.judges.verdict import Verdict
 
+_SUMMED = 1.6
+
 
 def judge(job: Evidence, verdict: Verdict) -> set[str]:
     """Returns the names of the weights that each rank has for itself, on purpose."""
@@ -79,6 +81,9 @@ def _judge_learner(
     )
     summed = _summed(starts, steps)
     if is_averaged and not summed & parted.keys():
+        if any(min(own["growth"] for own in ranks) > _SUMMED for ranks in steps):
+            text = "The script adds up the ranks' weights, which doubles them. Take their mean."
+            verdict.accuse("replicas-differ", at, text)
         text = f"The ranks of {at} take steps of their own, and the script combines their weights."
         verdict.verify("replicas-differ", text)
         return set()

@@ -11,8 +11,15 @@ _CHANGED = 1.5
 def judge(alone: Evidence, job: Evidence, verdict: Verdict) -> None:
     for (first,), (start, _) in zip(alone.starts, job.starts, strict=False):
         if not (first["schedule"] and (schedule := start["schedule"])):
+            rates = {ranks[0]["rate"] for ranks in job.steps(start["learner"])}
+            if len(rates) > 2 and alone.steps_in_all(first) != job.steps_in_all(start):
+                text = "Whether the rates that the script sets by hand fit its number of updates."
+                verdict.leave(None, text)
             continue
         at, totals = schedule["place"]["at"], (alone.steps_in_all(first), job.steps_in_all(start))
+        if verdict.count("same-data"):
+            verdict.leave("schedule", f"The schedule at {at}: sharding will change the epochs.")
+            continue
         if not (totals[0] and totals[1]):
             text = f"Whether the schedule at {at} fits: the number of updates cannot be read off."
             verdict.leave("schedule", text)

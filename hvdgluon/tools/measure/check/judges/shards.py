@@ -13,13 +13,14 @@ _PADDING = 0.05  # of a shard: samplers repeat a few samples to make the shards 
 _WITH_REPLACEMENT = 0.1
 _CHANCE_OVERLAP, _LEAST_OVERLAP = 0.2, 6  # of the samples that the nets were fed
 _CUT_BY_THE_SCRIPT = 1.5
+_COVERED = 0.7  # the ranks may each drop a short last batch
 _CURE = (
     "Give each rank its own part of one common order, by its rank in the whole job and not on its "
     "host."
 )
 
 
-def judge_samples(job: Evidence, verdict: Verdict) -> list[int] | None:
+def judge_samples(alone: Evidence, job: Evidence, verdict: Verdict) -> list[int] | None:
     """Returns the shape of the net's input, if both ranks fed it the same."""
     same = _same_input(job)
     shape, is_followed = same["shape"] if same else None, False
@@ -32,6 +33,7 @@ def judge_samples(job: Evidence, verdict: Verdict) -> list[int] | None:
             _accuse(job, epochs[0][0]["place"], overlap, "in an epoch", verdict)
         elif not same:
             verdict.verify("same-data", f"The ranks' samples from {at} differ over a whole epoch.")
+            _judge_coverage(alone, epochs[0], verdict)
     if verdict.count("same-data"):
         return shape
     if same:
@@ -66,10 +68,12 @@ def judge_epoch_lengths(job: Evidence, verdict: Verdict) -> None:
         at = loops[0][0]["at"] if loops else starts[0]["call"]["at"]
         seen = f"One rank ended after {final[0]} steps, and the other went on."
     else:
-        if job.has_ended or (uneven is None and lengths and None not in lengths[0]):
+        is_even = uneven is None and bool(lengths and None not in lengths[0])
+        if job.has_ended or (is_even and runs_through):
             verdict.verify("uneven-epochs", "The ranks take equally many steps.")
-        elif uneven is None and batches and len(set(batches[0]) | {None}) == 2:
+        elif is_even or (uneven is None and batches and len({*batches[0], None}) == 2):
             verdict.verify("uneven-epochs", "The ranks' epochs have equally many batches.")
+            verdict.leave(None, "Whether the ranks leave their loops together.", more_may_tell=True)
         else:
             text = "Whether the ranks take equally many steps: the script's end was not reached."
             verdict.leave("uneven-epochs", text, more_may_tell=True)
@@ -77,9 +81,22 @@ def judge_epoch_lengths(job: Evidence, verdict: Verdict) -> None:
     verdict.accuse(
         "uneven-epochs",
         at,
-        f"{seen} The one with more waits for ever, or the job fails. Cut the shards to one length.",
+        f"{seen} The one with more waits for ever, or the job fails. Cut the shards to one length, "
+        "and let the ranks decide together when to stop.",
         mends.of_uneven_epochs(verdict.sources, at, starts[0]),
     )
+
+
+def _judge_coverage(alone: Evidence, ranks: Ranks, verdict: Verdict) -> None:
+    epochs = (epoch for update in alone.by_rank("update")[0] for epoch in update["epochs"])
+    whole = next((epoch for epoch in epochs if epoch["loader"] == ranks[0]["loader"]), None)
+    if whole and (count := sum(own["count"] for own in ranks)) < _COVERED * whole["count"]:
+        verdict.accuse(
+            "unused-data",
+            ranks[0]["place"]["at"],
+            f"An epoch of both ranks has only {count / whole['count']:.0%} of the samples that one "
+            "rank trains on alone. Divide the data among the ranks only once.",
+        )
 
 
 def _training_epochs(job: Evidence) -> Iterator[list[Ranks]]:
@@ -101,10 +118,10 @@ def _overlap(one: Message, other: Message) -> float | None:
     """The share of a rank's samples that the other has too. None if their ids do not tell."""
     if one["source"] != other["source"]:
         return None
-    if one["order"] == other["order"]:
+    if one["multiset"] == other["multiset"]:
         return 1
     if max(one["repeats"], other["repeats"]) > _WITH_REPLACEMENT:
-        return 0
+        return None
     # Each has reported its smallest ids, so both are complete up to the lower of their last.
     last = min(one["ids"][-1], other["ids"][-1])
     ours, theirs = ({n for n in own["ids"] if n <= last} for own in (one, other))
@@ -154,6 +171,9 @@ def _judge_rows(job: Evidence, verdict: Verdict) -> None:
     if count > 1 and common >= max(_LEAST_OVERLAP, _CHANCE_OVERLAP * fewer):
         place = {"at": calls[0]["at"], "names": job.starts[0][0]["call"]["names"]}
         _accuse(job, place, common / fewer, f"in {count} updates", verdict)
+    elif count < min(2, len(job.updates)):
+        text = "Whether the ranks' samples overlap. They differ, but each rank repeats its own."
+        verdict.leave("same-data", text)
     else:
         text = f"The ranks' nets got different inputs. {count} updates were compared by sample."
         verdict.verify("same-data", text)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from hvdgluon.tools.measure.check import mends
 from hvdgluon.tools.measure.check.evidence import Evidence, Ranks
-from hvdgluon.tools.measure.check.judges.gradients import gradients_of, ratio_of
+from hvdgluon.tools.measure.check.judges.gradients import exact_factor, gradients_of, ratio_of
 from hvdgluon.tools.measure.check.judges.verdict import Verdict
 from hvdgluon.tools.measure.connection import Message
 
@@ -55,6 +55,13 @@ def judge(
         return cannot_tell(
             f"Its gradients vary too much. They suggest a factor of {scale:.2f}.", True
         )
+    if shares[0] < 1 and any(name.endswith("gamma") for name in start["names"]):
+        # Batch norm on fewer samples changes the gradient by itself, so the loss's form must agree.
+        by_form = (exact_factor(one, two) or 1) / (
+            shares[0] if single[0][0]["is_loss_divided"] else 1
+        )
+        if _distance(scale, by_form) > _CLEARLY_OTHER:
+            return cannot_tell("Batch norm on a smaller batch changes it. Try a larger batch.")
     allowed, remark = _allow_for_intent(scale, single[0][0], steps[0][0], alone, sum(shares))
     if allowed is None or (own_weights and _distance(allowed, 1) > _EQUAL):
         return cannot_tell(remark or "The ranks hold different parts of the model.")
@@ -65,6 +72,15 @@ def judge(
         verdict.verify("step-size", f"The update at {at} has the size of one process's. {remark}")
         return None
     verdict.step_scale = scale = round(allowed, 2)
+    if (
+        scale == 2
+        and steps[0][0]["was_summed"]
+        and (cure := mends.of_second_sum(verdict.sources, at))
+    ):
+        text = (
+            "allreduce_grads() has summed the gradients, and step() sums them again. Use update()."
+        )
+        return verdict.accuse("step-size", at, text, [cure])
     counts = " and ".join(f"{step['count']:g}" for step in steps[0])
     samples = " and ".join(f"{update['samples']:g}" for update in job.updates[0])
     seen = (
