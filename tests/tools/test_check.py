@@ -68,7 +68,7 @@ def test_a_patched_script_runs_to_its_end_and_passes_a_second_check(tmp_path):
     subprocess.run(["git", "apply", "mends.diff"], cwd=tmp_path, check=True)
     first, second = (outcome(tmp_path) for _ in range(2))
     assert (first["findings"], first["unverified"], first) == ([], [], second)
-    run = "hvdgluon run -n 3 --backend kvstore --stock-servers --timeout 30 -- python train.py"
+    run = "hvdgluon run -n 3 --backend kvstore --stock-servers --timeout 30 -- python train.py w"
     subprocess.run(run.split(), cwd=tmp_path, check=True)
 
 
