@@ -2,8 +2,10 @@
 
 import atexit
 import ctypes
+import functools
 import gc
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -24,6 +26,7 @@ class _ManagedTensor(ctypes.Structure):
     _fields_ = (("tensor", DLTensor), ("context", ctypes.c_void_p), ("deleter", ctypes.c_void_p))
 
 
+_store_lock = threading.RLock()
 _lent: dict[int, tuple[_ManagedTensor, np.ndarray]] = {}
 
 
@@ -95,7 +98,15 @@ def open_store(mode: str) -> mx.kv.KVStore:
         mx.kv.KVStoreBase.kv_registry[name] = lambda: store
     # Both settings hold for every key, so they would corrupt ours.
     store.set_optimizer = store.set_gradient_compression = _refuse_store_wide_setting
+    for name in ("init", "push", "pull", "pushpull", "row_sparse_pull"):
+        setattr(store, name, functools.partial(_in_turn, getattr(store, name)))
     return store
+
+
+def _in_turn(call: Callable[..., None], *args: Any, **options: Any) -> None:
+    """The store keeps its keys in maps that have no lock, and two threads may use it."""
+    with _store_lock:
+        call(*args, **options)
 
 
 def local_store_handle() -> ctypes.c_void_p:

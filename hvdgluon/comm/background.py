@@ -1,12 +1,13 @@
-"""The thread that finishes a step after step() has returned. There is at most one at a time.
+"""The thread that finishes steps and sums after their calls have returned, one after the other."""
 
-Every collective call waits for it first, so the engines never serve two threads at once.
-"""
-
+import ctypes
 import os
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
 
 from mxnet.ndarray import waitall
 
@@ -16,27 +17,56 @@ from hvdgluon.launch.exits import finish_at_exit
 # script that loads data in pure Python would leave the link idle.
 _SWITCH_SECONDS = 0.0002
 
-_idle = threading.Event()
-_idle.set()
+Work = Callable[[], None]
+Abort = Callable[[BaseException], None]
+
+
+@dataclass
+class _Outcome:
+    subject: int
+    is_done: threading.Event = field(default_factory=threading.Event)
+    error: BaseException | None = None
+
+
+open_jobs = ctypes.c_int64()
+"""Those that are not done, where the compiled batch norm can read it."""
+
+_lock = threading.Lock()
+_jobs: SimpleQueue[tuple[Work, Abort | None, _Outcome, _Outcome | None]] = SimpleQueue()
+_outcomes: deque[_Outcome] = deque()
 _thread: threading.Thread | None = None
-_errors: list[BaseException] = []
 
 
-def start(work: Callable[[], None]) -> None:
+def start(work: Work, subject: object = None, abort: Abort | None = None) -> None:
+    """`subject` is what it changes or occupies. `abort` runs if it, or an earlier one, fails."""
     global _thread
-    finish()
     if _thread is None:
         finish_at_exit(_finish_last_step, "The last step has failed. ")
-    _idle.clear()
-    _thread = threading.Thread(target=_run, args=([work],), name="hvdgluon-step", daemon=True)
-    _thread.start()
+    if _thread is None or not _thread.is_alive():
+        _thread = threading.Thread(target=_serve, name="hvdgluon-step", daemon=True)
+        _thread.start()
+    with _lock:
+        open_jobs.value += 1
+        earlier = _outcomes[-1] if _outcomes else None
+        _outcomes.append(_Outcome(id(subject)))
+        _jobs.put((work, abort, _outcomes[-1], earlier))
 
 
-def finish() -> None:
-    """Wait for the work, and raise what it has raised."""
-    _wait()
-    if _errors:
-        raise _errors.pop()
+def finish(subject: object = None) -> None:
+    """Wait for all work, or for that on `subject`, and raise what it has raised."""
+    if not _outcomes or is_running_here():
+        return
+    with _lock:
+        awaited = [one for one in _outcomes if subject is None or one.subject == id(subject)]
+    if not awaited:
+        return
+    awaited[-1].is_done.wait()
+    errors = []
+    with _lock:
+        while any(one is awaited[-1] for one in _outcomes):
+            errors.append(_outcomes.popleft().error)
+    for error in filter(None, errors):
+        raise error
 
 
 def is_running_here() -> bool:
@@ -49,20 +79,33 @@ def _finish_last_step() -> None:
 
 
 def _wait() -> None:
-    if not _idle.is_set() and not is_running_here():
-        _idle.wait()
+    if _outcomes and not is_running_here():
+        _outcomes[-1].is_done.wait()
 
 
-def _run(work: list[Callable[[], None]]) -> None:
+def _serve() -> None:
+    while True:
+        outcome = _run(*_jobs.get())  # so that nothing here keeps a dropped trainer alive
+        with _lock:
+            open_jobs.value -= 1
+        outcome.is_done.set()
+        del outcome
+
+
+def _run(work: Work, abort: Abort | None, outcome: _Outcome, earlier: _Outcome | None) -> _Outcome:
     usual = sys.getswitchinterval()
     sys.setswitchinterval(min(usual, _SWITCH_SECONDS))
     try:
-        work.pop()()  # once it is done, nothing here keeps a dropped trainer alive
+        if earlier and earlier.error:
+            raise earlier.error
+        work()
     except BaseException as error:
-        _errors.append(error)
+        outcome.error = error
+        if abort:
+            abort(error)
     finally:
         sys.setswitchinterval(usual)
-        _idle.set()
+    return outcome
 
 
 # At a fork MXNet waits for its operators, with the interpreter locked.

@@ -28,6 +28,7 @@ from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.exits import LeftEarlyError, lost_peer_error
 from hvdgluon.storage import codec
+from hvdgluon.tensors.batch_norm import NOT_POSTED
 
 T = TypeVar("T")
 
@@ -73,19 +74,18 @@ class Group:
         self._service_ids = itertools.count(-1, -1)
         self._pages: dict[int, Channel] = {}
         self._ended: JobError | None = None
-        self.operator_sums = OperatorSums(
-            self._exchange_once, self.sum_in_place, self._gather_at_once
-        )
+        self.operator_sums = OperatorSums(self)
         with watchdog.during("init"):
-            self._exchange: HeaderExchange = (
+            self.header_exchange: HeaderExchange = (
                 EngineExchange(backend) if self.size > 1 else SoloExchange()
             )
         self.hosts = Hosts(self.allgather(host_identity(backend.host_label), "init"), self.rank)
         self.sharing = Sharing(self.allgather, self.hosts, backend)
-        if self.sharing.host_group and self.sharing.host_group.size == self.size:
-            self._exchange = self.sharing.host_group
+        sums, headers = self.sharing.host_group, self.sharing.header_group
+        if sums and headers and sums.size == self.size:
+            self.header_exchange = headers
             self.is_in_shared_memory = True
-            watchdog.late_ranks = self.sharing.host_group.late_ranks
+            watchdog.late_ranks = lambda: sums.late_ranks() or headers.late_ranks()
 
     def next_trainer_id(self) -> int:
         """The same on every rank."""
@@ -98,13 +98,22 @@ class Group:
     def finish_queued_work(self) -> None:
         """Wait for the last step and for operators that communicate, so the engine is free."""
         background.finish()
+        self._finish_operators()
+
+    def free_the_headers(self) -> None:
+        """Wait only for the work that would get in the way of an exchange of headers."""
+        # Sums on asynchronous servers meet at ps-lite's one barrier.
+        background.finish(None if self.backend.asynchronous else self)
+        self._finish_operators()
+
+    def _finish_operators(self) -> None:
         if self.operator_sums.is_used and not background.is_running_here():
             self.operator_sums.finish()
 
     def exchange_headers(self, header: Header) -> list[Header]:
         """Every rank's header. Raises on all ranks unless they entered the same call."""
         # A step has waited before it sent. Another wait would be for a sum that some never join.
-        if not header.flags & Flag.IN_FLIGHT:
+        if not header.flags & (Flag.IN_FLIGHT | Flag.QUEUED):
             self.finish_queued_work()
         if stop_is_requested():
             header = header._replace(flags=header.flags | Flag.STOP)
@@ -127,7 +136,7 @@ class Group:
             may_follow = not own.flags & _OF_A_TRAINER and not background.is_running_here()
             may_follow = may_follow and any(trainer.may_follow() for trainer in self.followers)
             header = own._replace(flags=own.flags | Flag.STOCK) if may_follow else own
-            headers = self._exchange_once(header)
+            headers = self.exchange_once(header)
             if self.operator_sums.is_used:
                 headers = self.operator_sums.serve(header, headers)
             steps = [other for other in headers if other.flags & Flag.FOLLOWABLE]
@@ -139,7 +148,10 @@ class Group:
                 return headers
             self.members[joined.subject].follow(headers)
 
-    def _exchange_once(self, header: Header) -> list[Header]:
+    def exchange_once(
+        self, header: Header, values: np.ndarray | None = None, missing: int = NOT_POSTED
+    ) -> list[Header]:
+        """It waits for no queued work. With `missing`, the compiled batch norm has begun it."""
         if self._ended:
             raise self._ended
         if self.watchdog.interrupted and self.size > 1:
@@ -150,15 +162,18 @@ class Group:
             )
         self.watchdog.calls += 1
         with self.watchdog.during(header.call):
-            while True:
-                headers = self._exchange.exchange(header)
-                if header.call == _PAUSE or all(other.call != _PAUSE for other in headers):
-                    return headers
+            if missing != NOT_POSTED and self.sharing.header_group:
+                headers = self.sharing.header_group.finish_exchange(missing)
+            else:
+                headers = self.header_exchange.exchange(header, values)
+            while header.call != _PAUSE and any(other.call == _PAUSE for other in headers):
+                headers = self.header_exchange.exchange(header, values)
+        return headers
 
     def let_others_pass(self) -> None:
         """One rank waits until the others have reached their next collective call."""
         self.finish_queued_work()
-        self._exchange_once(Header(_PAUSE))
+        self.exchange_once(Header(_PAUSE))
 
     def _disagreement(self, headers: Sequence[Header]) -> JobError:
         if any(header.call == _EXIT for header in headers):
@@ -265,9 +280,9 @@ class Group:
         self.barrier(_EXIT)
         self.backend.close()
 
-    def _gather_at_once(self, value: Any, call: str) -> list[Any]:
+    def gather_at_once(self, value: Any, call: str) -> list[Any]:
         """Inside another call: it waits for no queued work, and serves no operators."""
-        return list(map(codec.from_bytes, self._gather(value, Header(call), self._exchange_once)))
+        return list(map(codec.from_bytes, self._gather(value, Header(call), self.exchange_once)))
 
     def _gather(
         self, value: Any, header: Header, exchange: Callable[[Header], list[Header]]

@@ -6,7 +6,7 @@ hang. A step's header also carries the sample count and the flags that the ranks
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -16,6 +16,7 @@ from hvdgluon.tensors.holds import watch
 
 _FORMAT = struct.Struct("<28sIIIdQII")
 HEADER_BYTES = _FORMAT.size
+_MOST_VALUES = 1 << 14  # every later header is that long, and more costs more than a round trip
 
 
 class Flag:
@@ -27,7 +28,7 @@ class Flag:
     FOLLOWABLE = 1 << 1
     """A trainer call that joined ranks can follow."""
     SENT = 1 << 2
-    """The gradients are on their way already."""
+    """The gradients, or the values of a batch norm, are on their way already."""
     SUMMED = 1 << 3
     """The gradients are the global sum already, after allreduce_grads()."""
     HAS_OLD_SUMS = 1 << 4
@@ -87,31 +88,62 @@ def unpack(rows: bytes) -> list[Header]:
 
 
 class HeaderExchange(Protocol):
-    def exchange(self, header: Header) -> list[Header]:
+    room: int
+    """The float32 values that can travel with a header."""
+
+    def exchange(self, header: Header, values: np.ndarray | None = None) -> list[Header]:
         """Every rank's header, in rank order."""
+
+    def read_sum(self, ranks: Sequence[int], values: np.ndarray) -> None:
+        """Into `values`: the sum of what these ranks have sent with the last headers."""
+
+    def make_room(self, length: int) -> None:
+        """For that many values, if it is worth it. All ranks call it together."""
 
 
 class EngineExchange:
     """An allgather made of a sum: each rank fills its own row, 16 bits to a float32."""
 
     def __init__(self, backend: Backend) -> None:
-        self._rank = backend.rank
-        self._rows = np.zeros((backend.size, HEADER_BYTES // 2), np.float32)
-        self._channel = backend.open_small(self._rows.reshape(-1))
+        self._backend = backend
+        self._open(0)
 
-    def exchange(self, header: Header) -> list[Header]:
-        self._rows[:] = 0
-        self._rows[self._rank] = np.frombuffer(header.pack(), np.uint16)
+    def exchange(self, header: Header, values: np.ndarray | None = None) -> list[Header]:
+        self._channel.values[:] = 0
+        self._rows[self._backend.rank] = np.frombuffer(header.pack(), np.uint16)
+        if values is not None:
+            self._values[: len(values)] = values
         self._channel.start()
         if header.flags & Flag.QUEUED:  # MXNet's own wait would queue behind the forward pass
             watch(self._channel.arrays).wait()
         self._channel.wait()
         return unpack(self._rows.astype(np.uint16).tobytes())
 
+    def read_sum(self, ranks: Sequence[int], values: np.ndarray) -> None:
+        values[:] = self._values[: len(values)]
+
+    def make_room(self, length: int) -> None:
+        if self.room < length <= _MOST_VALUES:
+            self._open(length)
+
+    def _open(self, room: int) -> None:
+        size = self._backend.size
+        message = np.zeros(room + size * HEADER_BYTES // 2, np.float32)
+        self._channel = self._backend.open_small(message)
+        self.room, self._values, self._rows = room, message[:room], message[room:].reshape(size, -1)
+
 
 class SoloExchange:
-    def exchange(self, header: Header) -> list[Header]:
+    room = 0
+
+    def exchange(self, header: Header, values: np.ndarray | None = None) -> list[Header]:
         return [header]
+
+    def read_sum(self, ranks: Sequence[int], values: np.ndarray) -> None:
+        """They are the sum."""
+
+    def make_room(self, length: int) -> None:
+        """Nothing travels."""
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

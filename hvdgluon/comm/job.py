@@ -190,6 +190,7 @@ def _join(mode: str, timeout: float) -> Group:
         )
     watchdog.rank, watchdog.stall_log = backend.rank, backend.stall_log or watchdog.stall_log
     group = Group(backend, watchdog, _loading)
+    group.operator_sums.connect()
     if backend.name != "local":
         outer_job.mark_as_joined()
         leave_at_exit(group.leave)

@@ -26,18 +26,23 @@ class Sharing:
         self._allgather, self._hosts, self._backend = allgather, hosts, backend
         self._has_warned = False
         self.host_group: SharedMemoryGroup | None = None
+        self.header_group: SharedMemoryGroup | None = None
+        """A second one, so that headers can pass while a thread sums in the first."""
         if len(hosts.leaders) == backend.size:
             return
         allowed = os.environ.get("HVDGLUON_SHARED_MEMORY") != "0"
         everyone = self._allgather((allowed, os.getpid(), [*os.sched_getaffinity(0)]), "init")
         if not all(allowed for allowed, _, _ in everyone):
             return
-        memory = self._map(SharedMemoryGroup.bytes_needed(hosts.local_size), "init")
+        memory = self._map(2 * SharedMemoryGroup.bytes_needed(hosts.local_size), "init")
         if memory is not None:
             pids = {rank: everyone[rank][1] for rank in hosts.local_ranks}
             cores = {core for rank in hosts.local_ranks for core in everyone[rank][2]}
             has_spare_cores = min(len(cores), core_quota() or len(cores)) >= len(pids)
-            self.host_group = SharedMemoryGroup(memory, hosts.local_rank, pids, has_spare_cores)
+            self.host_group, self.header_group = (
+                SharedMemoryGroup(half, hosts.local_rank, pids, has_spare_cores)
+                for half in np.split(np.frombuffer(memory, np.uint8), 2)
+            )
             allgather(None, "init")  # every semaphore exists before any rank posts to it
 
     def allocate(self, lengths: Sequence[int]) -> list[np.ndarray] | None:

@@ -90,7 +90,7 @@ class Matcher:
         self._run_round()
         if not request.result.done():
             self._has_thread = True
-            background.start(self._run_rounds)
+            background.start(self._run_rounds, self._group)
         return request.result
 
     def _run_rounds(self) -> None:

@@ -144,11 +144,6 @@ class DenseGradients:
                 ctypes.memset(_address(handle), 0, size)
 
 
-def address_of(array: NDArray) -> int:
-    """Of a CPU array's values, without waiting for its writers."""
-    return _address(array.handle.value).value or 0
-
-
 def _address(handle: int) -> ctypes.c_void_p:
     address = ctypes.c_void_p()
     check_call(_LIB.MXNDArrayGetData(ctypes.c_void_p(handle), ctypes.byref(address)))

@@ -1,4 +1,4 @@
-"""The operator of `custom_op.cc`, which runs a Python operator on oneDNN's blocked arrays."""
+"""The operator of `custom_op.cc`, for Python operators that sum over the ranks."""
 
 import ctypes
 import functools
@@ -11,9 +11,12 @@ import mxnet as mx
 from mxnet.base import _LIB, check_call
 
 from hvdgluon.tensors import kernel
+from hvdgluon.tensors.batch_norm import MEETING
 from hvdgluon.tensors.kernel_build import build_custom_op, load
 
 NAME = "_hvdgluon_Custom"
+BATCH_NORM = "hvdgluon_sync_batch_norm"
+"""The op_type that has a compiled version."""
 
 
 @functools.cache
@@ -21,7 +24,8 @@ def register() -> None:
     """It is compiled at the first use on a host where `hvdgluon setup` has not run."""
     library = load(build_custom_op())
     mx.nd.waitall()  # the engine's threads read MXNet's tables of operators without a lock
-    library.register_operator(NAME.encode(), kernel.library() is not None)  # it reads the blocks
+    compiled = BATCH_NORM if kernel.library() else ""
+    library.register_operator(NAME.encode(), compiled.encode(), ctypes.byref(MEETING))
 
 
 def call(operators: ModuleType, data: Any, *others: Any, **attributes: Any) -> Any:

@@ -1,5 +1,4 @@
-/* Sums and optimizer updates over pieces of a flat float32 buffer (kernel.py), and batch norm's
- * passes (channels.py).
+/* Sums and optimizer updates over pieces of a flat float32 buffer (kernel.py).
  *
  * Every CPU must give the same bits, or the ranks' weights would part. So the build forbids fused
  * multiply-add, and sums go through a fixed number of lanes.
@@ -156,83 +155,6 @@ int differs(const Piece *pieces, int64_t count, const float *published, float **
                    piece->length * sizeof(float)))
             return 1;
     return 0;
-}
-
-/* Batch norm's arrays have the shape (outer, groups, inner, block), and a channel is one place in
- * one group's blocks. `block` divides LANES, so each lane meets one channel. Its vectors are rows
- * of one value a channel. */
-
-enum { WIDTH = 8, SHORT_RUN = 512 }; /* float32 sums of a short run are accurate enough */
-typedef float Floats __attribute__((vector_size(4 * WIDTH), aligned(4)));
-typedef union {
-    Floats half[LANES / WIDTH];
-    float lane[LANES];
-} Lanes;
-
-INLINE Lanes by_lane(const float *of_group, int64_t block) {
-    Lanes values;
-    for (int lane = 0; lane < LANES; lane++) values.lane[lane] = of_group[lane & (block - 1)];
-    return values;
-}
-
-FOR_EACH_CPU void channel_sums(const float *a, const float *b, const float *shifts, double *sums,
-                               int64_t outer, int64_t groups, int64_t inner, int64_t block) {
-    int64_t channels = groups * block, length = inner * block;
-    for (int64_t row = 0; row < outer; row++)
-        for (int64_t c = 0; c < channels; c += block, a += length, b += length) {
-            const float *a0 = shifts + c, *b0 = a0 + channels;
-            double *firsts = sums + c, *products = firsts + channels;
-            int64_t i = 0;
-            while (i + LANES <= length) {
-                Lanes a0s = by_lane(a0, block), b0s = by_lane(b0, block);
-                Lanes first = {0}, product = {0};
-                int64_t stop = i + SHORT_RUN < length ? i + SHORT_RUN : length;
-                for (; i + LANES <= stop; i += LANES)
-                    for (int h = 0; h < LANES / WIDTH; h++) {
-                        Floats left = ((const Floats *)(a + i))[h] - a0s.half[h];
-                        first.half[h] += left;
-                        product.half[h] += left * (((const Floats *)(b + i))[h] - b0s.half[h]);
-                    }
-                for (int lane = 0; lane < LANES; lane++) {
-                    firsts[lane & (block - 1)] += first.lane[lane];
-                    products[lane & (block - 1)] += product.lane[lane];
-                }
-            }
-            for (; i < length; i++) {
-                int64_t k = i & (block - 1);
-                firsts[k] += a[i] - a0[k];
-                products[k] += (a[i] - a0[k]) * (b[i] - b0[k]);
-            }
-        }
-}
-
-FOR_EACH_CPU void channel_affine(float *out, const float *a, const float *b, const float *terms,
-                                 int64_t outer, int64_t groups, int64_t inner, int64_t block,
-                                 int64_t adds) {
-    int64_t channels = groups * block, length = inner * block, i = 0;
-    for (int64_t row = 0; row < outer; row++)
-        for (int64_t c = 0; c < channels; c += block) {
-            const float *a0 = terms + c, *p = a0 + channels, *q = p + channels, *r = q + channels;
-            int64_t stop = i + length;
-            if (length >= LANES) {
-                Lanes a0s = by_lane(a0, block), ps = by_lane(p, block);
-                Lanes qs = by_lane(q, block), rs = by_lane(r, block);
-                for (; i + LANES <= stop; i += LANES)
-                    for (int h = 0; h < LANES / WIDTH; h++) {
-                        Floats value = (((const Floats *)(a + i))[h] - a0s.half[h]) * ps.half[h];
-                        value += rs.half[h];
-                        if (b) value += ((const Floats *)(b + i))[h] * qs.half[h];
-                        if (adds) value += ((Floats *)(out + i))[h];
-                        ((Floats *)(out + i))[h] = value;
-                    }
-            }
-            for (; i < stop; i++) {
-                int64_t k = i & (block - 1);
-                float value = (a[i] - a0[k]) * p[k] + r[k];
-                value = b ? value + b[i] * q[k] : value;
-                out[i] = adds ? out[i] + value : value;
-            }
-        }
 }
 
 /* Loops over MXNet's C API. Like it, they return non-zero on failure. */

@@ -48,8 +48,6 @@ def library() -> ctypes.CDLL | None:
     kernel.update_rows.argtypes = [address, count, count, rule, real, real, *[address] * 3]
     kernel.collect.argtypes = [address, count, address, address]
     kernel.differs.argtypes = kernel.collect.argtypes
-    kernel.channel_sums.argtypes = [*[address] * 4, *[count] * 4]
-    kernel.channel_affine.argtypes = [*[address] * 4, *[count] * 5]
     kernel.call_each.argtypes = [address, address, count, address, count]
     kernel.reorder_each.argtypes = [address, address, count]
     kernel.copy_arrays.argtypes = [address, address, address, count]

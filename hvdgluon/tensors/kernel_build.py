@@ -34,6 +34,10 @@ def load_kernel() -> ctypes.CDLL:
     return load(build(Path(__file__).with_name("kernel.c"), _KERNEL_FLAGS))
 
 
+def build_batch_norm() -> Path:
+    return build(Path(__file__).with_name("batch_norm.c"), (*_KERNEL_FLAGS, "-fopenmp"), ["-lm"])
+
+
 def build_custom_op() -> Path:
     """It can be loaded once MXNet is."""
     if (spec := find_spec("mxnet")) is None or spec.origin is None:
@@ -41,7 +45,7 @@ def build_custom_op() -> Path:
     mxnet = Path(spec.origin).parent
     folders = (f"-I{mxnet}/include", f"-I{mxnet}/include/mkldnn", f"-L{mxnet}")
     source = Path(__file__).with_name("custom_op.cc")
-    return build(source, (*_CUSTOM_OP_FLAGS, *folders), ["-lmxnet"])
+    return build(source, (*_CUSTOM_OP_FLAGS, *folders), ["-lmxnet", str(build_batch_norm())])
 
 
 def load(library: Path) -> ctypes.CDLL:
@@ -56,7 +60,7 @@ def build(source: Path, flags: Sequence[str], links: Sequence[str] = ()) -> Path
     text = b"".join(path.read_bytes() for path in (source, *sorted(source.parent.glob("*.h"))))
     compiler, *own_flags = shlex.split(os.environ.get("CXX", "")) or ["g++"]
     flags = [*own_flags, *flags, "-shared", "-fPIC"]
-    digest = hashlib.sha256(text + os.fsencode(" ".join(flags))).hexdigest()[:16]
+    digest = hashlib.sha256(text + os.fsencode(" ".join([*flags, *links]))).hexdigest()[:16]
     library = cache_dir() / f"{source.stem}-{digest}.so"
     try:
         if not library.exists():

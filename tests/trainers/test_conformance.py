@@ -31,8 +31,8 @@ from conformance.world import CHECKS, PARITY, World, mlp
 from needs import need_lab
 
 import hvdgluon as hg
-from hvdgluon.comm import operator_sums
 from hvdgluon.comm.job import current_group
+from hvdgluon.tensors.batch_norm import MEETING
 
 
 @dataclass
@@ -124,7 +124,7 @@ def run_cases(setting, folder):
             outcomes[name] = traceback.format_exc()
         while not _meets_the_other_ranks():
             pass
-        if operator_sums.operators:  # until they are collected, a step waits for backward
+        if MEETING.passes:  # until they are collected, a step waits for backward
             gc.collect()
     return outcomes
 

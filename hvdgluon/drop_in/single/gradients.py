@@ -15,7 +15,6 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.job import current_group
-from hvdgluon.comm.operator_sums import operators
 from hvdgluon.drop_in.single.exchange import pack, probe
 from hvdgluon.drop_in.single.plan import like
 from hvdgluon.errors import UsageError
@@ -155,10 +154,6 @@ class _Description(Description):
 
 
 class _MeanGradient(mx.operator.CustomOp):
-    def __init__(self) -> None:
-        super().__init__()
-        operators.add(self)
-
     def forward(self, is_train: bool, req: Any, in_data: Any, out_data: Any, aux: Any) -> None:
         self._write(out_data[0], req[0], in_data[0].asnumpy())
 

@@ -22,7 +22,7 @@ from hvdgluon.drop_in.single.reductions import Reduction, noting_reductions, red
 from hvdgluon.hooks import replaced
 from hvdgluon.tensors.arrays import classic
 from hvdgluon.tensors.blocks import blocks_in
-from hvdgluon.trainers.batch_norm.operator import BatchNormPass
+from hvdgluon.trainers.batch_norm.operator import inferring_with
 
 MIXES = "its samples depend on each other"
 UNCLEAR = "its outputs did not tell the samples apart"
@@ -34,9 +34,9 @@ _Outputs = tuple[str, list[np.ndarray]]
 class Trial:
     def __init__(self, net: Block, inputs: Nest, call: Callable[..., Any]) -> None:
         self._net, self._inputs, self._call = net, inputs, call
-        self._moments: list[Sequence[np.ndarray]] = []
+        self._moments: list[np.ndarray] = []
         self._reductions: list[Reduction] = []
-        self._replay: Iterator[Sequence[np.ndarray]] | None = None
+        self._replay: Iterator[np.ndarray] | None = None
         self._attributes = [(block, dict(vars(block))) for block in blocks_in(net)]
 
     def run(self, parameters: Sequence[Parameter], ranks: int) -> Plan | str:
@@ -48,7 +48,7 @@ class Trial:
             stack.enter_context(mx.autograd.predict_mode())
             if is_training:
                 stack.enter_context(replaced(mx.autograd, "is_training", _always))
-                stack.enter_context(replaced(BatchNormPass, "known_moments", self._moments_of))
+                stack.enter_context(inferring_with(self._moments_of))
             with (
                 local_batch_norm_watch(self._net) as effects,
                 noting_reductions() as self._reductions,
@@ -108,13 +108,12 @@ class Trial:
                 mx.nd.waitall()  # or the engine would raise it in the script
         return None
 
-    def _moments_of(self, _: Any, layer: Any, x: NDArray, running: Any) -> Sequence[np.ndarray]:
+    def _moments_of(self, own: np.ndarray) -> np.ndarray:
         if self._replay is None:
-            self._moments.append(layer._channels.moments(x))
-            return self._moments[-1]
-        known = next(self._replay, None)
-        fits = known is not None and len(known[0]) == layer._channels.number
-        return known if known is not None and fits else layer._channels.moments(x)
+            self._moments.append(own)
+            return own
+        known = next(self._replay, own)
+        return known if known.shape == own.shape else own
 
     def _has_changed(self) -> bool:
         return any(

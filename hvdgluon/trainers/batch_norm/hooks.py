@@ -15,7 +15,7 @@ from hvdgluon.hooks import Hook
 from hvdgluon.tensors import blocks, custom_op
 from hvdgluon.tensors.blocks import Node
 from hvdgluon.tensors.parameters import context_count
-from hvdgluon.trainers.batch_norm.operator import OP_TYPE, is_true
+from hvdgluon.trainers.batch_norm.operator import is_true
 
 GLUONS_OPERATOR = "_contrib_SyncBatchNorm"
 OPERATORS = ("BatchNorm", GLUONS_OPERATOR)
@@ -180,7 +180,8 @@ class Operators:
         attributes = _without(attributes, _ONLY_GLUONS)
         if self._layer is None or not _needs_other_ranks(attributes):
             return self._root.BatchNorm(*inputs, **attributes)
-        return custom_op.call(self._root, *inputs, **attributes, op_type=OP_TYPE, layer=self._layer)
+        ours = {"op_type": custom_op.BATCH_NORM, "layer": self._layer}
+        return custom_op.call(self._root, *inputs, **attributes, **ours)
 
     def _normalize_with_relu(self, *inputs: Any, **attributes: Any) -> Any:
         return self._root.relu(self._normalize(*inputs, **attributes))
@@ -195,7 +196,7 @@ def converted_node(node: Node, layer: int) -> Node:
     if not _needs_other_ranks(attributes):
         return node | {"op": "BatchNorm", "attrs": attributes}
     custom_op.register()
-    ours = {"op_type": OP_TYPE, "layer": str(layer)}
+    ours = {"op_type": custom_op.BATCH_NORM, "layer": str(layer)}
     return node | {"op": custom_op.NAME, "attrs": attributes | ours}
 
 

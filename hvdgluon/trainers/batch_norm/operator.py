@@ -3,9 +3,12 @@
 Forward gathers each rank's mean and variance. Backward sums the two terms by which a sample's
 gradient depends on the other samples. Like MXNet's CPU operator, it updates the running statistics
 in backward, with the biased variance.
+
+This is the plain reference. float32 on a CPU runs `tensors/batch_norm.c` in its place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import mxnet as mx
@@ -13,15 +16,30 @@ import numpy as np
 from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.job import current_group
-from hvdgluon.comm.operator_sums import operators
 from hvdgluon.tensors.arrays import classic
-from hvdgluon.tensors.channels import Channels
-
-OP_TYPE = "hvdgluon_sync_batch_norm"
+from hvdgluon.tensors.batch_norm import MEETING, ChooseMoments
+from hvdgluon.tensors.channels import Channels, write
+from hvdgluon.tensors.custom_op import BATCH_NORM
 
 
 def is_true(attribute: Any) -> bool:
     return str(attribute).lower() in ("true", "1")
+
+
+@contextmanager
+def inferring_with(choose: Callable[[np.ndarray], np.ndarray]) -> Iterator[None]:
+    """Inside, inference takes `choose(the batch's means and variances)` for the running ones."""
+
+    def overwrite(pointer: Any, channels: int) -> None:
+        moments = np.ctypeslib.as_array(pointer, (2, channels))
+        moments[:] = choose(moments.copy())
+
+    mx.nd.waitall()
+    MEETING.choose_moments = ChooseMoments(overwrite)
+    try:
+        yield
+    finally:
+        MEETING.choose_moments = ChooseMoments()
 
 
 class _OpaqueIndex:
@@ -34,7 +52,7 @@ class _OpaqueIndex:
         return self._index
 
 
-@mx.operator.register(OP_TYPE)
+@mx.operator.register(BATCH_NORM)
 class Description(mx.operator.CustomOpProp):
     """It takes BatchNorm's attributes, as text, and has its defaults."""
 
@@ -83,18 +101,17 @@ class Description(mx.operator.CustomOpProp):
         """
         return [_OpaqueIndex(index) for index in (*out_grad, in_data[0])]
 
-    def create_operator(self, _: Any, in_shapes: list[list[int]], __: Any) -> "BatchNormPass":
-        return BatchNormPass(self, len(in_shapes[0]))
+    def create_operator(self, *_: Any) -> mx.operator.CustomOp:
+        return BatchNormPass(self)
 
 
 class BatchNormPass(mx.operator.CustomOp):
     """One pass through one layer. The names are those of `y = (x - mean) * scale + beta`."""
 
-    def __init__(self, description: Description, ndim: int) -> None:
+    def __init__(self, description: Description) -> None:
         super().__init__()
-        self._options, self._ndim = description, ndim
+        self._options = description
         self._group = current_group()
-        operators.add(self)
 
     def forward(
         self,
@@ -105,16 +122,16 @@ class BatchNormPass(mx.operator.CustomOp):
         aux: list[NDArray],
     ) -> None:
         x, gamma, beta = _dense(in_data[0]), *in_data[1:]
-        self._channels = channels = Channels.of(x, self._options.axis, self._ndim)
+        self._channels = channels = Channels(x, self._options.axis)
         self._is_train, self._dtype = is_train, np.promote_types(x.dtype, np.float32)
         with np.errstate(all="ignore"):
-            mean, self._variance = self._gather(x) if is_train else self.known_moments(x, aux)
+            mean, self._variance = self._gather(x) if is_train else self._known_moments(x, aux)
             if is_train and self._options.fix_gamma:  # as MXNet's operator does
-                channels.write(gamma, np.ones_like(mean))
+                write(gamma, np.ones_like(mean))
             self._mean = mean.astype(self._dtype)
             self._inverse_std = 1 / np.sqrt(self._variance + self._options.eps)
-            self._scale = self._inverse_std * (self._options.fix_gamma or channels.read(gamma))
-            terms = np.array([self._mean, self._scale, np.zeros_like(mean), channels.read(beta)])
+            self._scale = self._inverse_std * (self._options.fix_gamma or gamma.asnumpy())
+            terms = np.array([self._mean, self._scale, np.zeros_like(mean), beta.asnumpy()])
             channels.affine(out_data[0], req[0] == "add", x, None, terms)
 
     def backward(
@@ -126,8 +143,7 @@ class BatchNormPass(mx.operator.CustomOp):
         in_grad: list[NDArray],
         aux: list[NDArray],
     ) -> None:
-        x, dy = _dense(in_data[0]), _dense(out_grad[0])
-        channels = Channels.of(x, self._options.axis, self._ndim)  # the layout may be another now
+        x, dy, channels = _dense(in_data[0]), _dense(out_grad[0]), self._channels
         with np.errstate(all="ignore"):
             own = channels.sums(dy, np.zeros_like(self._mean), x, self._mean)
             mean_dy, mean_dy_x = self._reduce(own) if self._is_train else np.zeros_like(own)
@@ -141,10 +157,14 @@ class BatchNormPass(mx.operator.CustomOp):
             d_gamma = own[1] * (0 if self._options.fix_gamma else self._inverse_std)
             for array, how, values in zip(in_grad[1:], req[1:], (d_gamma, own[0]), strict=True):
                 if how != "null":
-                    channels.write(array, values + (channels.read(array) if how == "add" else 0))
+                    write(array, values + (array.asnumpy() if how == "add" else 0))
 
-    def known_moments(self, x: NDArray, running: Sequence[NDArray]) -> Sequence[np.ndarray]:
-        return list(map(self._channels.read, running))
+    def _known_moments(self, x: NDArray, running: Sequence[NDArray]) -> np.ndarray:
+        if not MEETING.choose_moments:
+            return np.array([array.asnumpy() for array in running])
+        moments = self._channels.moments(x)
+        MEETING.choose_moments(np.ctypeslib.as_ctypes(moments.reshape(-1)), self._channels.number)
+        return moments
 
     def _gather(self, x: NDArray) -> tuple[np.ndarray, np.ndarray]:
         """The global mean and variance. Summing squares would lose it beside a large mean."""
@@ -165,14 +185,10 @@ class BatchNormPass(mx.operator.CustomOp):
         return rows
 
     def _update_running(self, running: Sequence[NDArray]) -> None:
-        channels, momentum, batch = (
-            self._channels,
-            self._options.momentum,
-            (self._mean, self._variance),
-        )
+        momentum, batch = self._options.momentum, (self._mean, self._variance)
         if np.isfinite(batch).all():  # or every rank's would be spoiled for good
             for array, values in zip(running, batch, strict=True):
-                channels.write(array, momentum * channels.read(array) + (1 - momentum) * values)
+                write(array, momentum * array.asnumpy() + (1 - momentum) * values)
 
 
 def _dense_unless_known(stypes: list[str]) -> list[str]:

@@ -201,7 +201,7 @@ class Step:
             counts = sample_count, self._accumulator.sample_count
             with self._group.watchdog.during(decision.call):
                 step = QueuedStep(context, layouts, update, *counts, self._pace)
-            background.start(functools.partial(step.finish, decision.call))
+            background.start(functools.partial(step.finish, decision.call), context.optimizer)
             for index in self._end_window():
                 zero_gradients(context.parameters[index])
             return True
