@@ -72,12 +72,17 @@ def as_numpy(array: mx.nd.NDArray, length: int | None = None) -> np.ndarray:
     return np.frombuffer(memoryview(memory), dtype)
 
 
+def allocate_rows(count: int, shape: Sequence[int], dtype: Any) -> mx.nd.NDArray:
+    """A row_sparse array on the CPU. Neither its rows nor their numbers are set."""
+    form = (shape, mx.cpu(), False, np.dtype(dtype), [np.int64], [(count,)])
+    return mx.nd.sparse.RowSparseNDArray(_new_alloc_handle("row_sparse", *form))
+
+
 def row_sparse(ids: np.ndarray, values: np.ndarray, shape: Sequence[int]) -> mx.nd.NDArray:
     """On the CPU, of the type of `values`. row_sparse_array would wait for the engine six times."""
     if not len(ids):
         return mx.nd.sparse.zeros("row_sparse", tuple(shape), mx.cpu(), values.dtype)
-    form = (shape, mx.cpu(), False, values.dtype, [np.int64], [ids.shape])
-    array = mx.nd.sparse.RowSparseNDArray(_new_alloc_handle("row_sparse", *form))
+    array = allocate_rows(len(ids), shape, values.dtype)
     as_numpy(array, values.size)[:] = values.reshape(-1)
     indices = as_ndarray(np.ascontiguousarray(ids, np.int64))
     check_call(_LIB.MXNDArraySyncCopyFromNDArray(array.handle, indices.handle, 0))

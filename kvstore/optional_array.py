@@ -27,9 +27,6 @@ class OptionalArray:
         create = _filled if takes_part else _empty
         self.messages = [create(row) for row in self._rows]
 
-    # The rows are copied by NumPy: MXNet's casts need temporary space, for which they would wait
-    # behind all that the script has queued.
-
     def push_and_pull(self) -> None:
         if not self._takes_part:
             self._store.push(self._keys, self.messages)

@@ -20,7 +20,7 @@ from hvdgluon.errors import UsageError
 _OBJECT = "$object"
 _CODE = {_OBJECT: "code"}
 _LEAVES = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, mx.nd.NDArray)
-_MAX_DEPTH = 8
+MAX_DEPTH = 8
 _SCHEDULERS = (CosineScheduler, FactorScheduler, MultiFactorScheduler, PolyScheduler)
 
 
@@ -48,7 +48,7 @@ def leaves_out_code(captured: Any) -> bool:
 def _capture(value: Any, name: str, depth: int) -> Any:
     if isinstance(value, _LEAVES):
         return value.copy() if isinstance(value, np.ndarray | mx.nd.NDArray) else value
-    if depth < _MAX_DEPTH:
+    if depth < MAX_DEPTH:
         if isinstance(value, list | tuple):
             items = [_capture(item, name, depth + 1) for item in value]
             return items if isinstance(value, list) else tuple(items)
@@ -60,7 +60,7 @@ def _capture(value: Any, name: str, depth: int) -> Any:
             return {_OBJECT: "generator", "state": value.get_state()}
         if isinstance(value, np.random.Generator):
             return {_OBJECT: "generator", "state": value.bit_generator.state}
-        if isinstance(value, LRScheduler) or _holds_plain_state(value):
+        if isinstance(value, LRScheduler) or holds_plain_state(value):
             return capture(value, depth=depth + 1)
     if not callable(value) and not isinstance(value, mx.Context | np.dtype | mx.gluon.Parameter):
         warnings.warn(
@@ -71,7 +71,7 @@ def _capture(value: Any, name: str, depth: int) -> Any:
     return _CODE
 
 
-def _holds_plain_state(value: Any) -> bool:
+def holds_plain_state(value: Any) -> bool:
     package = type(value).__module__.partition(".")[0]
     return hasattr(value, "__dict__") and package not in (
         "builtins",

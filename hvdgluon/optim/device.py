@@ -1,4 +1,4 @@
-"""The plain update for parameters on a device: the norm too is computed there."""
+"""The plain update on a worker. The norm too is computed on the parameters' device."""
 
 from collections.abc import Collection, Sequence
 
@@ -7,9 +7,8 @@ import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
-from hvdgluon.optim.flat import Weights
 from hvdgluon.optim.plain import PlainOptimizer
-from hvdgluon.optim.settings import only_queues_operators
+from hvdgluon.optim.state import States
 from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.layout import TensorSpec
@@ -26,14 +25,10 @@ class DeviceOptimizer(PlainOptimizer):
 
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
         (total,) = addends
-        self.buffer.load(total)
-        dense = self.queue_norm(param_indices).asnumpy().item() ** 2
-        return dense + self.sparse.squared_norm(param_indices)
-
-    def update(
-        self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
-    ) -> None:
-        self.queue_update(weights, param_indices, scale)
+        for number in range(len(self.layout.buckets)):
+            self.buffer.take_sum(number, total, ())
+        self.buffer.queue_return()
+        return self.queue_norm(param_indices).asnumpy().item() ** 2
 
     def queue_norm(self, param_indices: Collection[int]) -> NDArray:
         """One value. It is not finite if a gradient would not be in its parameter's type."""
@@ -48,12 +43,18 @@ class DeviceOptimizer(PlainOptimizer):
                 parts += [buffer.gradient(i, buffer.ctx).astype("float32", False) for i in chosen]
         return _norm(mx.nd.concat(*map(_norm, parts), dim=0))
 
-    def can_queue(self, param_indices: Collection[int]) -> bool:
-        has_states = all(index in self._updater.states for index in param_indices)
-        return has_states and only_queues_operators(self.optimizer)
+    @property
+    def states(self) -> States:
+        return self._updater.states
 
-    def state_arrays(self, param_indices: Collection[int]) -> list[NDArray]:
-        return list(arrays_in([self._updater.states[index] for index in param_indices]))
+    def written_arrays(self, param_indices: Collection[int]) -> list[NDArray]:
+        """The weights and the state of these parameters."""
+        own = self._own.intersection(param_indices)
+        states = arrays_in([self.states.get(index) for index in own])
+        return [*self.buffer.weights.on_all_contexts(own), *states]
+
+    def _is_table(self, index: int) -> bool:
+        return self.buffer.rows.is_of_table(index)
 
     def _gradient_of(self, index: int, ctx: mx.Context) -> NDArray:
         return self.buffer.gradient(index, ctx)

@@ -35,36 +35,12 @@ class FlatOptimizer(ABC):
 
     suffix = ""
     """For the path's name in `trainer.stats`."""
-    sums_addends = False
-    """Whether `measure` takes several addends."""
-    noise_seed: int | None = None
-    """With one, all ranks' optimizers draw the same noise, so that their weights stay equal."""
-    sharing_seconds = 0.0
-    """The time so far in which ranks of one host summed or exchanged their shards."""
 
     def __init__(self, optimizer: Optimizer, layout: Layout, gradient: np.ndarray) -> None:
         """`gradient` is the buffer that holds the sum. The optimizer may overwrite it."""
         self.optimizer = optimizer
         self.layout = layout
         self.gradient = gradient
-
-    def step(
-        self,
-        addends: Sequence[np.ndarray],
-        weights: Weights,
-        param_indices: Collection[int],
-        scale: float,
-        clip_norm: float | None,
-    ) -> bool:
-        """Update with `scale` times the addends' sum. False, and no change, if it is not finite."""
-        checked = checked_scale(scale, self.measure(addends, param_indices), clip_norm)
-        if checked is not None:
-            self.update(self.gradient, weights, param_indices, checked)
-        return checked is not None
-
-    def can_queue(self, param_indices: Collection[int]) -> bool:
-        """Whether a thread can finish this update while the script goes on."""
-        return False
 
     @abstractmethod
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
@@ -78,11 +54,11 @@ class FlatOptimizer(ABC):
 
     @abstractmethod
     def export_states(self) -> States:
-        """Copies, for the parameters that have been updated."""
+        """For the parameters that have been updated. The next update may change these arrays."""
 
     @abstractmethod
     def import_states(self, states: States) -> None:
-        """Replace all of them."""
+        """Replace all of them. It takes them out of `states`, so that none is held twice."""
 
 
 def checked_scale(scale: float, squared_norm: float, clip_norm: float | None) -> float | None:

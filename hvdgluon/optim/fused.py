@@ -1,19 +1,21 @@
 """The update as one compiled pass. Ranks that share memory each sum and update one shard."""
 
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
 from hvdgluon.comm.host_group import HostGroup
 from hvdgluon.optim.flat import FlatOptimizer, Weights
-from hvdgluon.optim.rules import Rules, buffer_count, can_fuse, flatten_states, unflatten_states
+from hvdgluon.optim.rules import Rules, buffer_count, can_fuse, move_states, unflatten_states
 from hvdgluon.optim.state import States
 from hvdgluon.tensors import kernel
 from hvdgluon.tensors.kernel import Pieces
 from hvdgluon.tensors.layout import Bucket, Layout, allocate
+from hvdgluon.tensors.rows import SparseGradients
 
 
 def is_fusable(optimizer: Optimizer, layout: Layout) -> bool:
@@ -23,7 +25,10 @@ def is_fusable(optimizer: Optimizer, layout: Layout) -> bool:
 
 class FusedOptimizer(FlatOptimizer):
     suffix = "+fused"
-    sums_addends = True
+    tables: frozenset[int] = frozenset()
+    """The parameters whose gradients come as rows."""
+    sharing_seconds = 0.0
+    """The time so far in which ranks of one host summed or exchanged their shards."""
 
     def __init__(
         self,
@@ -56,9 +61,6 @@ class FusedOptimizer(FlatOptimizer):
         """Flat, in the layout's order. SGD has none until it has momentum."""
         return self._buffers if self.rules.has_state else []
 
-    def can_queue(self, param_indices: Collection[int]) -> bool:
-        return True
-
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
         self._choose(param_indices)
         started = time.perf_counter()
@@ -73,11 +75,7 @@ class FusedOptimizer(FlatOptimizer):
         self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
     ) -> None:
         self.begin_update(param_indices, scale)
-        self._update_shards(self._own, self._others, gradient, weights.addresses())
-        if self._host_group.size > 1:
-            started = time.perf_counter()
-            self._host_group.barrier()  # the next gradient goes where the others still read
-            self.sharing_seconds += time.perf_counter() - started
+        self._run(self._own, gradient.ctypes.data, weights.addresses())
         weights.note_written()
 
     def begin_update(self, param_indices: Collection[int], scale: float) -> None:
@@ -92,7 +90,18 @@ class FusedOptimizer(FlatOptimizer):
             pieces = self._pieces.only(set(bucket.param_indices).intersection(self._sorted))
             self._buckets[bucket] = pieces.shard(self._host_group.rank, self._host_group.size)
         self._rule.scale = scale
-        self._update_shards(*self._buckets[bucket], self.gradient, addresses)
+        own, others = self._buckets[bucket]
+        self._run(own, self.gradient.ctypes.data, addresses)
+        if self._host_group.size > 1:  # each rank has left its new weights in place of its gradient
+            started = time.perf_counter()
+            self._host_group.barrier()
+            others.run(self._kernel.collect, self.gradient.ctypes.data, addresses)
+            self.sharing_seconds += time.perf_counter() - started
+
+    def update_tables(
+        self, weights: Mapping[int, NDArray], gradients: SparseGradients, scale: float
+    ) -> None:
+        """The part of an update that `tables` names. Nothing may be reading the weights."""
 
     def update_range(
         self, start: int, stop: int, gradient: np.ndarray, weights: np.ndarray
@@ -110,27 +119,21 @@ class FusedOptimizer(FlatOptimizer):
         return unflatten_states(self.optimizer, self.layout, self.state_buffers, self._updated)
 
     def import_states(self, states: States) -> None:
-        self.import_buffers(flatten_states(self.optimizer, self.layout, states), [slice(None)])
+        has_arrays = any(state is not None for state in states.values())
+        if self._host_group.rank == 0:
+            for buffer in self._buffers if self._updated else ():
+                buffer[:] = 0
         self._updated = set(states)
+        move_states(self.layout, states, self._buffers, writes=self._host_group.rank == 0)
+        self.rules.has_state = has_arrays or self.rules.needs_state()
+        self._host_group.barrier()
 
     def import_buffers(self, buffers: Sequence[np.ndarray], ranges: Sequence[slice]) -> None:
         """A server takes only its own ranges, so the rest of its buffers needs no memory."""
-        if self._host_group.rank == 0 and (buffers or self._updated):
-            for position, own in enumerate(self._buffers):
-                for part in ranges:
-                    own[part] = buffers[position][part] if buffers else 0
-        self.rules.has_state = bool(buffers) or self.rules.needs_state()
-        self._host_group.barrier()
-
-    def _update_shards(
-        self, own: Pieces, others: Pieces, gradient: np.ndarray, addresses: Any
-    ) -> None:
-        self._run(own, gradient.ctypes.data, addresses)
-        if self._host_group.size > 1:  # each rank has left its new weights in place of its gradient
-            started = time.perf_counter()
-            self._host_group.barrier()
-            others.run(self._kernel.collect, gradient.ctypes.data, addresses)
-            self.sharing_seconds += time.perf_counter() - started
+        for own, loaded in zip(self._buffers, buffers, strict=False):
+            for part in ranges:
+                own[part] = loaded[part]
+        self.rules.has_state |= bool(buffers)
 
     def _run(self, pieces: Pieces, gradient: int, weights: Any) -> None:
         factors = (self.rules.rates.ctypes.data, self.rules.decays.ctypes.data)
@@ -140,7 +143,7 @@ class FusedOptimizer(FlatOptimizer):
     def _choose(self, param_indices: Collection[int]) -> None:
         if param_indices != self._chosen:
             chosen = self._pieces.only(param_indices)
-            self._own, self._others = chosen.shard(self._host_group.rank, self._host_group.size)
+            self._own, _ = chosen.shard(self._host_group.rank, self._host_group.size)
             self._chosen, self._sorted = param_indices, sorted(param_indices)
             self._piece_ids = chosen.ids
             self._ranges: dict[tuple[int, int], Pieces] = {}

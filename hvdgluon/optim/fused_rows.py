@@ -1,12 +1,12 @@
 """The fused update for a model that also has sparse gradients. Each rank updates all their rows."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
 
-from hvdgluon.optim.flat import Weights
 from hvdgluon.optim.fused import FusedOptimizer
 from hvdgluon.optim.rules import buffer_count, flatten_states, is_lazy, unflatten_states
 from hvdgluon.optim.state import States
@@ -19,7 +19,6 @@ from kvstore.native import as_numpy
 class FusedRowsOptimizer(FusedOptimizer):
     def __init__(
         self,
-        sparse: SparseGradients,
         elsewhere: Sequence[TensorSpec],
         optimizer: Optimizer,
         layout: Layout,
@@ -27,22 +26,18 @@ class FusedRowsOptimizer(FusedOptimizer):
     ) -> None:
         """The tables `elsewhere` are on the servers, and only advance the counts here."""
         super().__init__(optimizer, layout, *others)
-        self._sparse = sparse
         own = [spec for spec in layout.sparse.values() if spec not in elsewhere]
         self._tables = Layout(spec._replace(sparse=False) for spec in own)
         self._table_states = self._no_states()
+        self.tables = frozenset(self._tables.segments)
 
-    def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
-        return super().measure(addends, param_indices) + self._sparse.squared_norm(param_indices)
-
-    def update(
-        self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
+    def update_tables(
+        self, weights: Mapping[int, NDArray], gradients: SparseGradients, scale: float
     ) -> None:
-        held = weights.arrays(self._tables.segments.keys() & param_indices)
-        tables = {index: as_numpy(array) for index, array in held.items()}
-        super().update(gradient, weights, param_indices, scale)  # it waits for all readers
-        for index, table in tables.items():
-            segment, (ids, values) = self._tables.segments[index], self._gradient_of(index)
+        self._rule.scale = scale
+        for index, weight in weights.items():
+            segment, table = self._tables.segments[index], as_numpy(weight)
+            ids, values = self._gradient_of(index, gradients.rows(index))
             states = kernel.addresses([segment.values(own) for own in self._table_states], 3)
             rows = (ids.ctypes.data, len(ids), segment.spec.size // segment.spec.shape[0])
             factors = (self.rules.rates[index], self.rules.decays[index])
@@ -55,8 +50,8 @@ class FusedRowsOptimizer(FusedOptimizer):
         return super().export_states() | tables
 
     def import_states(self, states: States) -> None:
-        own = {index: state for index, state in states.items() if index in self._tables.segments}
-        super().import_states({index: state for index, state in states.items() if index not in own})
+        own = {index: states.pop(index) for index in self.tables & states.keys()}
+        super().import_states(states)
         loaded = flatten_states(self.optimizer, self._tables, own)
         self._table_states = loaded or self._no_states()
         self.rules.has_state |= bool(loaded)
@@ -65,8 +60,7 @@ class FusedRowsOptimizer(FusedOptimizer):
     def _no_states(self) -> list[np.ndarray]:
         return [allocate(self._tables.length) for _ in range(buffer_count(self.optimizer))]
 
-    def _gradient_of(self, index: int) -> Rows:
-        rows = self._sparse.rows(index)
+    def _gradient_of(self, index: int, rows: Rows) -> Rows:
         if is_lazy(self.optimizer):
             return Rows(np.ascontiguousarray(rows.ids), np.ascontiguousarray(rows.values))
         whole = np.zeros(self._tables.segments[index].spec.shape, np.float32)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 from mxnet.ndarray import NDArray
 from mxnet.optimizer import Optimizer
@@ -12,7 +13,8 @@ from hvdgluon.optim import attributes
 from hvdgluon.optim.flat import FlatOptimizer
 from hvdgluon.optim.fused import FusedOptimizer, is_fusable
 from hvdgluon.optim.plain import PlainOptimizer
-from hvdgluon.optim.state import Snapshot, configure, snapshot_of
+from hvdgluon.optim.state import Snapshot, configure, copy_state, snapshot_of
+from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.layout import Layout, TensorSpec, allocate
 from kvstore.native import as_ndarray
 
@@ -56,7 +58,9 @@ class FlatModel:
 
     def snapshot(self) -> Snapshot:
         weights = {i: s.values(self.weights).copy() for i, s in self.layout.segments.items()}
-        states = self.flat_optimizer.export_states()
+        states = copy_state(self.flat_optimizer.export_states(), mx.cpu())
+        for array in arrays_in(states):  # the next update does not ask the engine
+            array.wait_to_read()
         return snapshot_of(self.optimizer, self._param_count, states, weights)
 
     def restore(self, state: Snapshot) -> None:

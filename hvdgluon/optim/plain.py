@@ -1,7 +1,7 @@
 """The update through MXNet's own optimizer classes. It suits every optimizer and type."""
 
 from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from functools import partial
 
 import mxnet as mx
 import numpy as np
@@ -14,12 +14,14 @@ from hvdgluon.optim.tables import needs_sparse_weight, update_table
 from hvdgluon.tensors.gradients import as_gradient
 from hvdgluon.tensors.layout import Layout, TensorSpec
 from hvdgluon.tensors.optimizers import count_on_device
-from hvdgluon.tensors.randomness import seeded
-from hvdgluon.tensors.rows import SparseGradients
+from hvdgluon.tensors.randomness import call_seeded
 from kvstore.native import as_ndarray
 
 
 class PlainOptimizer(FlatOptimizer):
+    noise_seed: int | None = None
+    """With one, all ranks' optimizers draw the same noise, so that their weights stay equal."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -29,8 +31,6 @@ class PlainOptimizer(FlatOptimizer):
     ) -> None:
         """The tensors `elsewhere` are on other servers."""
         super().__init__(optimizer, layout, gradient)
-        self.sparse = SparseGradients((), {})
-        """The summed gradients that have no segment."""
         self._own = layout.spec_by_index.keys() - {spec.param_index for spec in elsewhere}
         self._views = {i: as_ndarray(s.values(gradient)) for i, s in layout.segments.items()}
         # Nadam and LARS advance their own attributes from one parameter to the next, so each
@@ -45,8 +45,7 @@ class PlainOptimizer(FlatOptimizer):
     def measure(self, addends: Sequence[np.ndarray], param_indices: Collection[int]) -> float:
         (total,) = addends
         self._take(total)
-        dense = square_norm(self.layout, self.gradient, param_indices)
-        return dense + self.sparse.squared_norm(param_indices)
+        return square_norm(self.layout, self.gradient, param_indices)
 
     def update(
         self, gradient: np.ndarray, weights: Weights, param_indices: Collection[int], scale: float
@@ -66,27 +65,28 @@ class PlainOptimizer(FlatOptimizer):
         self._move_to(ctx)
         self.optimizer.rescale_grad = scale
         if needs_sparse_weight(self._updater):
-            for index in filter(self.sparse.is_of_table, held):
+            for index in filter(self._is_table, held):
                 update_table(self._updater, index, *pairs[index])
                 indices.remove(index)
-        seed = self.noise_seed
-        with nullcontext() if seed is None else seeded(seed, self.optimizer.num_update, ctx=ctx):
-            if indices:
-                self._updater(indices, *([pairs[i][side] for i in indices] for side in (0, 1)))
+        if indices:
+            gradients, arrays = ([pairs[i][side] for i in indices] for side in (0, 1))
+            call, seed = partial(self._updater, indices, gradients, arrays), self.noise_seed
+            call() if seed is None else call_seeded(call, seed, self.optimizer.num_update, ctx=ctx)
         weights.write_back(held)
 
     def export_states(self) -> States:
         states = self._updater.states
-        return {i: copy_state(states[i], mx.cpu()) for i in self._own & states.keys()}
+        return {index: states[index] for index in self._own & states.keys()}
 
     def import_states(self, states: States) -> None:
-        self._updater.states = copy_state(states, self._ctx)
         self._updater.states_synced = dict.fromkeys(states, True)
+        self._updater.states = {i: copy_state(states.pop(i), self._ctx) for i in list(states)}
 
     def _gradient_of(self, index: int, ctx: mx.Context) -> NDArray:
-        if index in self.layout.sparse:
-            return self.sparse.array(index, ctx)
         return as_gradient(self.layout.segments[index], self.gradient, self._views[index], ctx)
+
+    def _is_table(self, index: int) -> bool:
+        return False
 
     def _take(self, gradient: np.ndarray) -> None:
         if gradient is not self.gradient:

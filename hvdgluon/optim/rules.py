@@ -15,6 +15,7 @@ from hvdgluon.optim.state import States
 from hvdgluon.tensors.kernel import Rule
 from hvdgluon.tensors.layout import Layout, allocate
 from hvdgluon.tensors.optimizers import count_update, update_counts
+from kvstore.native import as_ndarray, as_numpy
 
 _SGD, _SGD_MOMENTUM, _NAG, _ADAM, _ADAGRAD, _RMSPROP, _RMSPROP_CENTERED = range(7)
 _KINDS = (built_in.SGD, built_in.NAG, built_in.Adam, built_in.AdaGrad, built_in.RMSProp)
@@ -39,29 +40,40 @@ def buffer_count(optimizer: Optimizer) -> int:
 
 def flatten_states(optimizer: Optimizer, layout: Layout, states: States) -> list[np.ndarray]:
     """No buffers if there is no state."""
-    held = {index: state for index, state in states.items() if state is not None}
-    buffers = [allocate(layout.length) for _ in range(buffer_count(optimizer) if held else 0)]
-    for index, state in held.items():
+    has_arrays = any(state is not None for state in states.values())
+    buffers = [allocate(layout.length) for _ in range(buffer_count(optimizer) if has_arrays else 0)]
+    move_states(layout, dict(states), buffers)
+    return buffers
+
+
+def move_states(
+    layout: Layout, states: States, buffers: Sequence[np.ndarray], writes: bool = True
+) -> None:
+    """It empties `states` as it goes, so that no array is held twice."""
+    while states:
+        index, state = states.popitem()
+        if state is None:
+            continue
         segment, arrays = layout.segments[index], state if isinstance(state, tuple) else [state]
         if [getattr(a, "shape", None) for a in arrays] != [segment.spec.shape] * len(buffers):
             raise UsageError(
                 "The loaded state does not fit this optimizer. Build the trainer with the "
                 "momentum, centered and multi_precision settings that it was saved with."
             )
-        for buffer, array in zip(buffers, arrays, strict=True):
-            segment.values(buffer)[:] = array.asnumpy()
-    return buffers
+        for buffer, array in zip(buffers, arrays, strict=True) if writes else ():
+            dense = array.as_nd_ndarray().tostype("default") if array.stype != "default" else array
+            buffer[segment.start : segment.stop] = as_numpy(dense.as_in_context(mx.cpu()))
 
 
 def unflatten_states(
     optimizer: Optimizer, layout: Layout, buffers: Sequence[np.ndarray], indices: Collection[int]
 ) -> States:
-    """Copies, in the form that the optimizer's create_state gives."""
+    """Views, in the form that the optimizer's create_state gives."""
     is_tuple = isinstance(optimizer, built_in.Adam | built_in.RMSProp)
     states: dict[int, Any] = {}
     for index in layout.segments.keys() & indices:
         segment = layout.segments[index]
-        arrays = tuple(mx.nd.array(segment.values(buffer), ctx=mx.cpu()) for buffer in buffers)
+        arrays = tuple(as_ndarray(segment.values(buffer)) for buffer in buffers)
         states[index] = arrays if is_tuple else next(iter(arrays), None)
     return states
 

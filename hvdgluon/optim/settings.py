@@ -26,11 +26,6 @@ def may_draw_random_numbers(optimizer: Optimizer) -> bool:
     return not is_built_in(optimizer) or type(optimizer).__name__ == "SGLD"
 
 
-def only_queues_operators(optimizer: Optimizer) -> bool:
-    """Whether its update neither reads an array nor draws from the script's generator."""
-    return is_built_in(optimizer) and type(optimizer).__name__ not in ("LARS", "LBSGD", "SGLD")
-
-
 def updates_rows_apart(optimizer: Optimizer) -> bool:
     """Whether it has an update for sparse gradients, which a table's shards can run alone."""
     return is_built_in(optimizer) and type(optimizer).__name__ in ("SGD", "Adam", "AdaGrad", "Ftrl")

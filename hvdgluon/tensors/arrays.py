@@ -8,11 +8,13 @@ import ctypes
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+import mxnet as mx
 import numpy as np
 from mxnet.base import _LIB, check_call
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray, waitall
 
+from hvdgluon.storage.codec import read
 from hvdgluon.tensors import kernel
 from hvdgluon.tensors.tables import Table
 
@@ -80,12 +82,7 @@ class NetWeights:
         An inference pass leaves weights in oneDNN's blocked layout. This call undoes that.
         """
         waitall()  # a forward pass may still be reading the weights
-        return self.held_addresses()
-
-    def held_addresses(self) -> ctypes.Array:
-        """For weights that a hold has, and that are in the default layout."""
-        _call_each(_LIB.MXNDArrayGetData, self._firsts, self._addresses)
-        return self._addresses
+        return self._find_addresses()
 
     def note_written(self) -> None:
         """Operators that cache weights, such as oneDNN's RNN, watch the engine's write counts."""
@@ -104,12 +101,30 @@ class NetWeights:
         }
 
     def on_all_contexts(self, param_indices: Collection[int]) -> list[NDArray]:
-        return [array for index in param_indices for array in self._arrays[index]]
+        tables = self.arrays(self._tables.keys() & param_indices)
+        dense = (index for index in param_indices if index not in tables)
+        return [*tables.values(), *(array for index in dense for array in self._arrays[index])]
+
+    def read(self, index: int) -> np.ndarray:
+        return read(self._arrays[index][0])
+
+    def write(self, index: int, values: np.ndarray) -> None:
+        source = mx.nd.array(values, mx.cpu(), self._arrays[index][0].dtype)
+        for weight in self._arrays[index]:
+            self._copy(source, weight)
 
     def write_back(self, arrays: Mapping[int, NDArray]) -> None:
         for index, first in arrays.items():
             for other in () if index in self._tables else self._arrays[index][1:]:
                 first.copyto(classic(other))
+
+    def _copy(self, values: NDArray, weight: NDArray) -> None:
+        with mx.autograd.pause():
+            values.copyto(classic(weight))
+
+    def _find_addresses(self) -> ctypes.Array:
+        _call_each(_LIB.MXNDArrayGetData, self._firsts, self._addresses)
+        return self._addresses
 
 
 class DenseGradients:
@@ -134,6 +149,14 @@ class DenseGradients:
         for handle, place, size in routes.tolist():
             check_call(_LIB.MXNDArrayWaitToRead(ctypes.c_void_p(handle)))
             ctypes.memmove(place, _address(handle), size)
+
+    def copy_in(self, start: int, stop: int, flat: np.ndarray, indices: Collection[int]) -> None:
+        """From a buffer like the own one, into those of `indices` that begin in this range."""
+        first, last = (bisect.bisect_left(self._starts, edge) for edge in (start, stop))
+        routes, origin = self._routes[first:last].tolist(), flat.ctypes.data
+        for (index, at, _), (handle, _, size) in zip(self._items[first:last], routes, strict=True):
+            if index in indices:
+                ctypes.memmove(_address(handle), origin + 4 * at, size)
 
     def zero(self, param_indices: Collection[int]) -> None:
         waitall()

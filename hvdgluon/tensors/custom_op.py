@@ -28,7 +28,7 @@ def register() -> None:
     library.register_operator(NAME.encode(), compiled.encode(), ctypes.byref(MEETING))
 
 
-def call(operators: ModuleType, data: Any, *others: Any, **attributes: Any) -> Any:
+def call(operators: ModuleType, data: Any, /, *others: Any, **attributes: Any) -> Any:
     """Like `operators.Custom`, for `mx.nd` or `mx.sym`."""
     amp = sys.modules.get("mxnet.contrib.amp.amp")
     if amp and amp._amp_initialized:  # AMP does this for Custom

@@ -1,4 +1,4 @@
-"""The gradient buffer for parameters on a device. Only what the engine needs reaches the host."""
+"""The gradient buffer that operators fill, on any device. Only what travels reaches the host."""
 
 from collections.abc import Collection, Iterable, Sequence
 
@@ -9,8 +9,9 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.gradients import GradientBuffer, add_up
-from hvdgluon.tensors.holds import alias
+from hvdgluon.tensors.holds import Hold, alias, overwrite
 from hvdgluon.tensors.layout import Layout, allocate
+from hvdgluon.tensors.rows import SparseGradients
 from kvstore.native import as_ndarray, as_numpy
 
 
@@ -47,16 +48,17 @@ class DeviceBuffer(GradientBuffer):
                 slot = array[segment.start - start : segment.stop - start]
                 self._slots[segment.spec.param_index] = slot.reshape(segment.spec.shape)
         self._waited_for = len(self.buckets)
+        self.sources: list[NDArray] = []
+        """What the latest operators copy into the buckets."""
 
     def stage(self, summed: Collection[int] = ()) -> None:
         self.rows.stage(summed)
-        self.queue_copies(self.weights.param_indices, summed)
+        self.queue_gathering(self.weights.param_indices, summed)
         self._waited_for = 0
 
-    def queue_copies(
-        self, param_indices: Collection[int], summed: Collection[int] = ()
-    ) -> list[NDArray]:
-        """Fill the wires, with zeros for other parameters. Returns what is copied into them."""
+    def queue_gathering(
+        self, param_indices: Collection[int], summed: Collection[int]
+    ) -> list[list[NDArray]]:
         chosen, sources = set(param_indices), []
         for number, bucket in enumerate(self.layout.buckets):
             # One copy each: concat asks for temporary space, and would wait for all of backward.
@@ -68,52 +70,45 @@ class DeviceBuffer(GradientBuffer):
                     internals.zero_array(self._slots[index])
             if self.through_host:
                 self.buckets[number].copyto(self.wires[number])
-        return sources
+        self.sources = sources
+        return [[wire] for wire in self.wires]
 
     def wait(self, stop: int | None = None) -> None:
         buckets, stop = self.layout.buckets, self.layout.length if stop is None else stop
         while self._waited_for < len(buckets) and buckets[self._waited_for].start < stop:
             self.wires[self._waited_for].wait_to_read()
-            self.share(self._waited_for)
+            self._share(self._waited_for)
             self._waited_for += 1
 
-    def spoil(self, number: int) -> None:
-        """Send NaN for a bucket whose copies the engine has skipped. The padding stays zero."""
-        bucket = self.layout.buckets[number]
-        for index in bucket.param_indices:
-            self.layout.segments[index].values(self._pinned)[:] = np.nan
+    def gather(self, number: int, hold: Hold, param_indices: Collection[int]) -> None:
+        self._share(number)
+
+    def overwrite(self, number: int, value: float) -> None:
+        super().overwrite(number, value)
         if not self.through_host:
-            wire = alias(self.wires[number])
-            wire[:] = self._pinned[bucket.start : bucket.stop]
-            wire.wait_to_read()
-
-    def share(self, number: int) -> None:
-        """Copy a bucket that has reached the host to where the host's other ranks read it."""
-        if self.flat is not self._pinned:
             start, stop, _ = self.layout.buckets[number]
-            self.flat[start:stop] = self._pinned[start:stop]
+            overwrite(self.wires[number], as_ndarray(self.flat[start:stop]))
 
-    def take_sum(self, number: int, total: np.ndarray) -> None:
-        """Put a bucket of the host's sum on its wire."""
+    def take_sum(self, number: int, total: np.ndarray, param_indices: Collection[int]) -> None:
         if self.through_host and total is not self._pinned:
             start, stop, _ = self.layout.buckets[number]
             self._pinned[start:stop] = total[start:stop]
 
-    def queue_return(self, number: int) -> None:
-        if self.through_host:
-            self.wires[number].copyto(self.buckets[number])
+    def queue_return(self) -> None:
+        """Bring the sums from the wires to the device."""
+        for wire, bucket in zip(self.wires, self.buckets, strict=True):
+            if wire is not bucket:
+                wire.copyto(bucket)
 
-    def load(self, total: np.ndarray) -> None:
-        """Bring the sum to the device."""
-        for number in range(len(self.buckets)):
-            self.take_sum(number, total)
-            self.queue_return(number)
+    def queue_publishing(self, param_indices: Collection[int]) -> None:
+        self.queue_return()
+        self._copy_to_gradients(param_indices)
 
-    def on_host(self) -> np.ndarray:
+    def checksum(self, rows: SparseGradients) -> int:
         if not self.through_host:
             for array, (start, stop, _) in zip(self.buckets, self.layout.buckets, strict=True):
-                self.flat[start:stop] = array.asnumpy()
-        return self.flat
+                self.flat[start:stop] = alias(array).asnumpy()
+        return super().checksum(rows)
 
     def zero(self, param_indices: Iterable[int]) -> None:
         for index in param_indices:
@@ -127,12 +122,14 @@ class DeviceBuffer(GradientBuffer):
         for index in param_indices:
             internals.zero_gradients(self._parameters[index])
 
-    def publish(self, param_indices: Iterable[int]) -> None:
-        self.load(self.flat)
-        self._queue_publishing(param_indices)
-
     def gradient(self, index: int, ctx: mx.Context) -> NDArray:
         if index in self.layout.sparse:
             return super().gradient(index, ctx)
         dtype = self.layout.segments[index].spec.dtype
         return self._slots[index].astype(dtype, copy=False).as_in_context(ctx)
+
+    def _share(self, number: int) -> None:
+        """Copy a bucket that has reached the host to where the host's other ranks read it."""
+        if self.flat is not self._pinned:
+            start, stop, _ = self.layout.buckets[number]
+            self.flat[start:stop] = self._pinned[start:stop]

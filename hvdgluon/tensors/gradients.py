@@ -1,5 +1,6 @@
 """This rank's gradients, gathered in one flat buffer."""
 
+import zlib
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 
@@ -10,7 +11,8 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.arrays import DenseGradients, NetWeights, classic
-from hvdgluon.tensors.layout import Bucket, Layout, Segment
+from hvdgluon.tensors.holds import HeldWeights, Hold
+from hvdgluon.tensors.layout import Layout, Segment
 from hvdgluon.tensors.rows import SparseGradients
 from kvstore.native import as_ndarray
 
@@ -63,7 +65,7 @@ class GradientBuffer:
         self._frozen = [i for i in self.layout.spec_by_index if parameters[i].grad_req == "null"]
         trainable = sorted(self.layout.spec_by_index.keys() - self._frozen)
         self.weights = NetWeights(parameters, trainable)
-        vars(self).pop("bucket_arrays", None)
+        vars(self).pop("weights_by_bucket", None)
         self._converted = {
             i: segments[i] for i in trainable if i in segments and not segments[i].spec.is_plain
         }
@@ -103,23 +105,45 @@ class GradientBuffer:
                     self._views[index].wait_to_read()
 
     @cached_property
-    def bucket_arrays(self) -> list[tuple[NetWeights, list[NDArray]]]:
-        """By bucket: the weights that train, and all their arrays, the gradients included."""
-        found = []
-        for bucket in self.layout.buckets:
-            indices = [index for index in bucket.param_indices if index not in self._frozen]
-            weights = NetWeights(self._parameters, indices)
-            gradients = [g for index in indices for g in self._parameters[index].list_grad()]
-            found.append((weights, [*weights.on_all_contexts(indices), *gradients]))
-        return found
+    def weights_by_bucket(self) -> list[HeldWeights]:
+        """Those that train."""
+        return [
+            HeldWeights(self._parameters, [i for i in indices if i not in self._frozen])
+            for _, _, indices in self.layout.buckets
+        ]
 
-    def copy_held(self, bucket: Bucket) -> None:
-        """In place of `stage` and `wait`, for plain gradients that a hold has."""
-        self._direct.copy_out(bucket.start, bucket.stop, are_held=True)
+    def queue_gathering(
+        self, param_indices: Collection[int], summed: Collection[int]
+    ) -> list[list[NDArray]]:
+        """In place of `stage`. By bucket, what a thread must hold to `gather` it.
 
-    def on_host(self) -> np.ndarray:
-        """The buffer's values, after `wait`."""
-        return self.flat
+        This class does it only for plain gradients.
+        """
+        by_bucket = (weights.param_indices for weights in self.weights_by_bucket)
+        return [[self._parameters[i]._grad[0] for i in indices] for indices in by_bucket]
+
+    def gather(self, number: int, hold: Hold, param_indices: Collection[int]) -> None:
+        """In place of `wait`, for one bucket. Other parameters get zeros."""
+        start, stop, indices = self.layout.buckets[number]
+        hold.to_default_layout()
+        self._direct.copy_out(start, stop, are_held=True)
+        self.zero(index for index in indices if index not in param_indices)
+
+    def overwrite(self, number: int, value: float) -> None:
+        """A held bucket's values. Its padding stays zero."""
+        for index in self.layout.buckets[number].param_indices:
+            self.layout.segments[index].values(self.flat)[:] = value
+
+    def take_sum(self, number: int, total: np.ndarray, param_indices: Collection[int]) -> None:
+        """Put a bucket of `total` on its way to these parameters' gradients."""
+        self._direct.copy_in(*self.layout.buckets[number][:2], total, param_indices)
+
+    def queue_publishing(self, param_indices: Collection[int]) -> None:
+        """The rest of that way."""
+        self._copy_to_gradients(self.layout.sparse.keys() & param_indices)
+
+    def checksum(self, rows: SparseGradients) -> int:
+        return rows.checksum(zlib.crc32(self.flat.data))
 
     def zero(self, param_indices: Iterable[int]) -> None:
         """Contribute nothing for these parameters in this step."""
@@ -135,18 +159,13 @@ class GradientBuffer:
         for index in (self._converted.keys() | self.layout.sparse.keys()) & set(param_indices):
             internals.zero_gradients(self._parameters[index])
 
-    def publish(self, param_indices: Iterable[int]) -> None:
-        """Make the buffer these parameters' gradient, on every context."""
-        self._queue_publishing(param_indices)
-        mx.nd.waitall()
-
     def gradient(self, index: int, ctx: mx.Context) -> NDArray:
         """What the buffer holds for a parameter, in the form and type of its own gradient."""
         if index in self.layout.sparse:
             return self.rows.array(index, ctx)
         return as_gradient(self.layout.segments[index], self.flat, self._views[index], ctx)
 
-    def _queue_publishing(self, param_indices: Iterable[int]) -> None:
+    def _copy_to_gradients(self, param_indices: Iterable[int]) -> None:
         for index in param_indices:
             for own in self._parameters[index].list_grad():
                 self.gradient(index, own.context).copyto(classic(own))

@@ -3,9 +3,8 @@
 A hold starts once all earlier operators on its arrays are done, and later ones wait for its
 release. So a thread can finish a step while the script already queues the next forward pass.
 
-That thread must not queue an operator on a held array, nor one that asks for temporary space or
-random numbers, nor call waitall(): each would wait behind the script's operators, which wait for
-the hold. Copies between aliases are safe.
+That thread must not wait for a held array, nor call waitall(). It works on aliases. Its operators
+never wait behind the script's, because MXNet gives each thread its own temporary space.
 """
 
 import ctypes
@@ -15,12 +14,13 @@ import threading
 import time
 from collections.abc import Sequence
 
+import numpy as np
 from mxnet.base import _LIB, check_call, register_error
 from mxnet.ndarray import NDArray
 
 from hvdgluon.errors import JobError
 from hvdgluon.tensors import kernel
-from hvdgluon.tensors.arrays import CPU, handles_of
+from hvdgluon.tensors.arrays import CPU, NetWeights, classic, handles_of
 
 ARE_POSSIBLE = os.environ.get("MXNET_ENGINE_TYPE") != "NaiveEngine"
 
@@ -32,6 +32,8 @@ _Complete = ctypes.CFUNCTYPE(None, _Pointer, _Pointer, _Pointer)
 REORDER = getattr(_LIB, "_ZN5mxnet7NDArray5Chunk15Reorder2DefaultEv", None)
 """Undoes oneDNN's blocked layout at once. It takes the pointer with which an NDArray begins."""
 
+_SWAP_SPARSE = "_ZNK5mxnet7NDArray17SparseUpdateChunkERKS0_"
+
 register_error(JobError)
 
 _numbers = itertools.count(1)
@@ -39,10 +41,11 @@ _queued: dict[int, "Hold"] = {}
 
 
 class Hold:
-    """No two of the arrays may be views of one another."""
-
     def __init__(self, writes: Sequence[NDArray], reads: Sequence[NDArray] = ()) -> None:
         self.arrays = [*writes, *reads]
+        # Views of one array share an engine variable, which an operation may name only once.
+        by_variable = {_chunk_of(array).value: array for array in writes}
+        self._writes = handles_of(list(by_variable.values()))
         self.started_at = 0.0
         self.has_failed = False
         """An earlier operator has raised, so the engine has skipped the hold."""
@@ -54,7 +57,7 @@ class Hold:
         number = next(_numbers)
         _queued[number] = self
         callbacks = (_on_start, _Pointer(number), _on_delete, CPU)
-        variables = (handles_of(reads), len(reads), handles_of(writes), len(writes))
+        variables = (handles_of(reads), len(reads), self._writes, len(self._writes))
         kind = ctypes.byref(_CPU_PRIORITIZED)
         check_call(_LIB.MXEnginePushAsyncND(*callbacks, *variables, kind, 0, b"hvdgluon", False))
 
@@ -76,6 +79,10 @@ class Hold:
             has_started = bool(self._completion)
         if has_started:
             self._complete()
+
+    def to_default_layout(self) -> None:
+        """Once it has started. Then the arrays' addresses can be asked for without a wait."""
+        kernel.required().reorder_each(REORDER, self._writes, len(self._writes))
 
     def start(self, completion: int) -> None:
         self.started_at = time.perf_counter()
@@ -104,19 +111,46 @@ def watch(arrays: Sequence[NDArray]) -> Hold:
     return hold
 
 
-def to_default_layout(held: Sequence[NDArray]) -> None:
-    """Then their addresses can be asked for without a wait."""
-    kernel.required().reorder_each(REORDER, handles_of(held), len(held))
-
-
 def alias(array: NDArray) -> NDArray:
     """The same memory under an engine variable of its own. Hold `array` while using it."""
     if REORDER and array.context.device_type == "cpu":
-        REORDER(_Pointer.from_address(array.handle.value))
+        REORDER(_chunk_of(array))
     tensor, handle = _Pointer(), _Pointer()
     check_call(_LIB.MXNDArrayToDLPack(array.handle, ctypes.byref(tensor)))
     check_call(_LIB.MXNDArrayFromDLPackEx(tensor, False, ctypes.byref(handle)))
     return NDArray(handle)
+
+
+def overwrite(held: NDArray, values: NDArray) -> None:
+    """Done when it returns. Sparse arrays have no alias, so those two swap their memory."""
+    if held.stype == "default":
+        classic(values).copyto(target := alias(held))
+        target.wait_to_read()
+    else:
+        values = values.as_in_context(held.context)
+        values.wait_to_read()
+        _LIB[_SWAP_SPARSE](held.handle, values.handle)
+
+
+class HeldWeights(NetWeights):
+    """For the thread, while a hold has them."""
+
+    def addresses(self) -> ctypes.Array:
+        kernel.required().reorder_each(REORDER, self._all, len(self._all))
+        return self._find_addresses()
+
+    def note_written(self) -> None:
+        """The hold has told the engine."""
+
+    def read(self, index: int) -> np.ndarray:
+        return alias(self._arrays[index][0]).asnumpy()
+
+    def _copy(self, values: NDArray, weight: NDArray) -> None:
+        overwrite(weight, values)
+
+
+def _chunk_of(array: NDArray) -> _Pointer:
+    return _Pointer.from_address(array.handle.value)
 
 
 @ctypes.CFUNCTYPE(None, _Pointer, _Pointer, _Pointer)

@@ -1,9 +1,12 @@
 """Seeding the generators. The state of MXNet's can be neither read nor saved."""
 
+import functools
 import hashlib
+import os
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import mxnet as mx
@@ -75,6 +78,28 @@ def seeded(*parts: int, ctx: mx.Context | None = None) -> Iterator[None]:
             yield
     finally:
         seed_mxnet(continuation)
+
+
+def call_seeded(call: Callable[[], None], *parts: int, ctx: mx.Context) -> None:
+    """Like `seeded`, but it waits for no operator, and MXNet's generators go on undisturbed.
+
+    MXNet has generators for each thread, so the call runs in another while this one waits.
+    """
+    seed, default = derive_seed(*parts), mx.current_context()
+    np_shape, np_array = mx.util.is_np_shape(), mx.util.is_np_array()
+
+    def run() -> None:
+        seed_mxnet(seed, ctx)
+        with mx.Context(default), mx.util.np_shape(np_shape), mx.util.np_array(np_array):
+            call()
+
+    with seeded_numpy_and_python(seed):
+        _seeded_thread(os.getpid()).submit(run).result()
+
+
+@functools.cache
+def _seeded_thread(pid: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="hvdgluon-optimizer")
 
 
 @contextmanager

@@ -15,8 +15,9 @@ from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
 from hvdgluon.tensors.arrays import classic
+from hvdgluon.tensors.holds import watch
 from hvdgluon.tensors.layout import TensorSpec
-from kvstore.native import as_numpy, row_sparse
+from kvstore.native import allocate_rows, as_numpy, row_sparse
 
 
 class Rows(NamedTuple):
@@ -67,6 +68,35 @@ class SparseGradients:
                 first, *others = map(classic, internals.written_gradients(parameter))
                 self._held[index] = sum((g.as_in_context(first.context) for g in others), first)
 
+    def queue_copy(self, summed: Collection[int]) -> "SparseGradients":
+        """Staged, for a thread that reads it while the script goes on."""
+        copy = SparseGradients(self._parameters, self.specs)
+        copy.stage(summed)
+        for index, held in copy._held.items():
+            copy._held[index] = held if isinstance(held, Rows) else held.copyto(mx.cpu())
+        return copy
+
+    def wait_for_copy(self) -> bool:
+        """False, with zeros in its place, if an operator has failed. The script gets that error."""
+        arrays = [held for held in self._held.values() if not isinstance(held, Rows)]
+        if not arrays or watch(arrays).wait():
+            return True
+        for index in self.specs:
+            self.zero(index)
+        return False
+
+    def reserve(self, param_indices: Collection[int]) -> dict[int, NDArray]:
+        """Arrays that operators may be queued on, and that a thread will overwrite first."""
+        places = {
+            index: allocate_rows(1, spec.shape, spec.dtype)
+            if spec.sparse
+            else mx.nd.empty(spec.shape, mx.cpu(), spec.dtype)
+            for index, spec in self.specs.items()
+            if index in param_indices
+        }
+        self._held |= places
+        return places
+
     def is_of_table(self, index: int) -> bool:
         """Whether the weight is sparse too."""
         return (
@@ -78,15 +108,17 @@ class SparseGradients:
             self._held[index] = held = read_rows(held)
         return held
 
-    def array(self, index: int, ctx: mx.Context) -> NDArray:
+    def array(self, index: int, ctx: mx.Context, factor: float = 1) -> NDArray:
         """A new one, which an optimizer may overwrite."""
-        if not isinstance(held := self._held[index], Rows):
+        if factor == 1 and not isinstance(held := self._held[index], Rows):
             return held.copyto(ctx)
-        spec = self.specs[index]
+        spec, (ids, values) = self.specs[index], self.rows(index)
+        with np.errstate(all="ignore"):
+            values = values * values.dtype.type(factor)
         if spec.sparse:
-            return row_sparse(*held, spec.shape).as_in_context(ctx)
+            return row_sparse(ids, values, spec.shape).as_in_context(ctx)
         whole = np.zeros(spec.shape, spec.dtype)
-        whole[held.ids] = held.values
+        whole[ids] = values
         return mx.nd.array(whole, ctx, spec.dtype)
 
     def put(self, index: int, rows: Rows) -> None:

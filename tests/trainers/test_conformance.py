@@ -62,16 +62,16 @@ SETTINGS = {
     "shared-2": Setting("kvstore", 2, "shared-memory+fused", env=QUEUED),
     "shared-2-device": Setting("horovod", 2, "shared-memory+device", env=PINNED | QUEUED),
     "shared-3": Setting("horovod", 3, "shared-memory+fused", env=BLOCKING, all_cases=True),
-    "shared-4-plain": Setting("kvstore", 4, "shared-memory", env=PLAIN),
+    "shared-4-plain": Setting("kvstore", 4, "shared-memory+device", env=PLAIN | QUEUED),
     "horovod-1": Setting("horovod", 1, "local+fused", env=QUEUED),
     "horovod-2": Setting("horovod", 2, "horovod+fused", env=ENGINE | QUEUED, all_cases=True),
     "horovod-2-direct": Setting("horovod", 2, "horovod+direct+device", env=DIRECT | QUEUED),
-    "horovod-3-plain": Setting("horovod", 3, "horovod", env=ENGINE | PLAIN),
+    "horovod-3-plain": Setting("horovod", 3, "horovod+device", env=ENGINE | PLAIN),
     "horovod-4": Setting("horovod", 4, "horovod+fused", env=ENGINE | BLOCKING),
     "horovod-two-hosts": Setting(
         "horovod", 3, "shared-memory+horovod+device", env=PLAIN | QUEUED, lab_hosts=(2, 1)
     ),
-    "kvstore-1-plain": Setting("kvstore", 1, "local", env=PLAIN),
+    "kvstore-1-plain": Setting("kvstore", 1, "local+device", env=PLAIN),
     "kvstore-2-stock": Setting(
         "kvstore", 2, "kvstore+fused", env=ENGINE | QUEUED, stock_servers=True
     ),
@@ -84,8 +84,8 @@ SETTINGS = {
         "kvstore", 3, "shared-memory+kvstore+fused", 2, env=QUEUED, lab_hosts=(1, 2), all_cases=True
     ),
     "on-servers-1": Setting("kvstore", 1, SERVERS, 1, ON_SERVERS),
-    "on-servers-2": Setting("kvstore", 2, SERVERS, 2, ON_SERVERS, ENGINE, all_cases=True),
-    "on-servers-3-plain": Setting("kvstore", 3, "kvstore-servers", 3, ON_SERVERS, PLAIN),
+    "on-servers-2": Setting("kvstore", 2, SERVERS, 2, ON_SERVERS, ENGINE | QUEUED, all_cases=True),
+    "on-servers-3-plain": Setting("kvstore", 3, "kvstore-servers", 3, ON_SERVERS, PLAIN | QUEUED),
     "on-servers-4": Setting("kvstore", 4, SERVERS, 1, ON_SERVERS),
 }
 AT_EVERY_SIZE = {
@@ -98,6 +98,7 @@ AT_EVERY_SIZE = {
     *("checkpoint", "random_programs", "random_loops", *defaults.NAMES),
     *("sparse_weight_adam", "sparse_weight_checkpoint", "queued_skip_and_edits_adam"),
     *("queued_skip_and_edits_clipped", "copies_and_waits_of_a_step_on_a_device"),
+    *("queued_skip_and_edits_own", "queued_sum_clip_and_update"),
     "queued_step_after_a_failed_operator_changes_nothing",
     *("deferred_shapes_give_the_right_first_step", "batch_norm_in_resnet20"),
 }

@@ -159,12 +159,12 @@ class BatchNormPass(mx.operator.CustomOp):
                 if how != "null":
                     write(array, values + (array.asnumpy() if how == "add" else 0))
 
-    def _known_moments(self, x: NDArray, running: Sequence[NDArray]) -> np.ndarray:
+    def _known_moments(self, x: NDArray, running: Sequence[NDArray]) -> list[np.ndarray]:
         if not MEETING.choose_moments:
-            return np.array([array.asnumpy() for array in running])
+            return [array.asnumpy() for array in running]
         moments = self._channels.moments(x)
         MEETING.choose_moments(np.ctypeslib.as_ctypes(moments.reshape(-1)), self._channels.number)
-        return moments
+        return list(moments)
 
     def _gather(self, x: NDArray) -> tuple[np.ndarray, np.ndarray]:
         """The global mean and variance. Summing squares would lose it beside a large mean."""

@@ -9,11 +9,10 @@ import numpy as np
 
 from hvdgluon.comm.link import link_of
 from hvdgluon.optim.device import DeviceOptimizer
-from hvdgluon.optim.flat import FlatOptimizer
 from hvdgluon.optim.fused import FusedOptimizer, is_fusable
 from hvdgluon.optim.fused_rows import FusedRowsOptimizer
-from hvdgluon.optim.plain import PlainOptimizer
 from hvdgluon.optim.settings import updates_rows_apart
+from hvdgluon.tensors import kernel
 from hvdgluon.tensors.device import DeviceBuffer
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.holds import alias
@@ -58,7 +57,12 @@ def choose_strategy(
     client = group.backend.servers("update_on_kvstore=True") if options.update_on_kvstore else None
     # To notice edits, a worker would have to compare a whole table with the servers' at each step.
     if client is not None and not layout.sparse:
-        buffer = GradientBuffer(context.parameters, layout, allocate(layout.length))
+        is_plain = kernel.library() and all(spec.is_plain for spec in specs)
+        buffer = (
+            GradientBuffer(context.parameters, layout, allocate(layout.length))
+            if is_plain
+            else DeviceBuffer(context.parameters, layout, _device(context, layout), True)
+        )
         if can.fusable and options.clip_norm is None:
             return StreamingStrategy(context, buffer, client)
         return WholeTensorStrategy(context, buffer, client, options.clip_norm)
@@ -66,18 +70,16 @@ def choose_strategy(
     if can.engine_takes_device and not options.compression and not options.shared_memory:
         return _on_workers(context, options, _between_devices(context, layout), fused=False)
     fused = can.fusable and can.on_one_cpu and can.on_host
-    # The device's operators are slower on a CPU, but unlike the plain path they can be queued.
-    on_device = not can.on_host or (between_hosts and not fused and not layout.sparse)
     lengths = FusedOptimizer.buffer_lengths(context.optimizer, layout) if fused else []
     memory, local_size = None, group.hosts.local_size
     if layout.segments and _shares_memory(context, options):
         memory = group.sharing.allocate([layout.length] * local_size + lengths)
     if memory is None:
-        reducer = _through_engine(context, options, layout, on_device)
+        reducer = _through_engine(context, options, layout, not fused)
     else:
         if not between_hosts:  # nothing can arrive early
             layout = Layout(specs, rows_apart=True)
-        reducer = _on_host(context, options, layout, on_device, memory[:local_size])
+        reducer = _on_host(context, options, layout, not fused, memory[:local_size])
     return _on_workers(context, options, reducer, fused, memory and memory[local_size:])
 
 
@@ -114,21 +116,12 @@ def _on_workers(
     buffer, client = reducer.buffer, context.group.backend.own_servers
     layout, count = buffer.layout, len(context.parameters)
     tables = [spec for spec in layout.sparse.values() if client and _suits_servers(context, spec)]
-    optimizer: FlatOptimizer
+    optimizer: FusedOptimizer | DeviceOptimizer
     if fused:
         parts = (context.optimizer, layout, reducer.work, count, reducer.host_group, shared_state)
-        optimizer = (
-            FusedRowsOptimizer(buffer.rows, tables, *parts)
-            if layout.sparse
-            else FusedOptimizer(*parts)
-        )
+        optimizer = FusedRowsOptimizer(tables, *parts) if layout.sparse else FusedOptimizer(*parts)
     else:
-        optimizer = plain = (
-            DeviceOptimizer(context.optimizer, cast(DeviceBuffer, buffer), tables)
-            if buffer.is_on_device
-            else PlainOptimizer(context.optimizer, layout, buffer.flat, tables)
-        )
-        plain.sparse = buffer.rows
+        optimizer = DeviceOptimizer(context.optimizer, cast(DeviceBuffer, buffer), tables)
     common = (context, reducer, optimizer, options.clip_norm)
     if client and tables:
         return TableStrategy(client, [spec.param_index for spec in tables], *common)

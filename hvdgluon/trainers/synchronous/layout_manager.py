@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from mxnet.gluon import Parameter
 
+from hvdgluon.comm import background
 from hvdgluon.comm.headers import by_rank
 from hvdgluon.errors import JobError
 from hvdgluon.optim import attributes
@@ -70,6 +71,7 @@ class LayoutManager:
     def refresh(self) -> bool:
         """Follow what the user did to the parameters. False if the ranks must `agree` first."""
         if self._changes.has_changed():
+            background.finish()  # it works on the buffer's arrays
             parameters, strategy = self._context.parameters, self._strategy
             self._accumulator.set_grad_reqs()
             current = internals.initializations(parameters)
@@ -148,13 +150,16 @@ class LayoutManager:
         return state
 
     def import_states(self, states: States) -> None:
+        """It takes them out of `states`."""
+        background.finish()
         parameters = self._context.parameters
         for index in [i for i in states if internals.storage_types(parameters[i])[0] != "default"]:
             # A stock trainer's file has these sparse, and our copy of the weight is dense.
-            states = states | {index: map_arrays(lambda a: a.tostype("default"), states[index])}
+            states[index] = map_arrays(lambda a: a.tostype("default"), states[index])
         placed = self.strategy.buffer.layout.spec_by_index
-        self._states_without_segment = {i: s for i, s in states.items() if i not in placed}
-        self.strategy.import_states({i: s for i, s in states.items() if i in placed})
+        self._states_without_segment = {i: states.pop(i) for i in states.keys() - placed.keys()}
+        self.strategy.import_states(states)
+        release_freed_memory()
 
     def gather_residuals(self, call: str) -> dict[str, np.ndarray]:
         """A copy of what compression has still to send, summed over the ranks."""

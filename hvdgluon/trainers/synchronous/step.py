@@ -3,7 +3,6 @@
 `uneven.py` has the steps in which the ranks differ, and `sums.py` what allreduce_grads() adds.
 """
 
-import functools
 import time
 import warnings
 import zlib
@@ -15,7 +14,7 @@ from hvdgluon.errors import JobError
 from hvdgluon.tensors import optimizers
 from hvdgluon.tensors.edits import EditLog
 from hvdgluon.tensors.parameters import zero_gradients
-from hvdgluon.trainers.base import TrainerContext, stale_gradient_error
+from hvdgluon.trainers.base import MAX_SKIPS_IN_A_ROW, TrainerContext, stale_gradient_error
 from hvdgluon.trainers.optimizer_state import OptimizerState
 from hvdgluon.trainers.synchronous import sums
 from hvdgluon.trainers.synchronous.accumulator import Accumulator
@@ -23,9 +22,10 @@ from hvdgluon.trainers.synchronous.decision import Counting, Decision, decide, t
 from hvdgluon.trainers.synchronous.fingerprint import Fingerprint
 from hvdgluon.trainers.synchronous.layout_manager import LayoutManager
 from hvdgluon.trainers.synchronous.overlap.pace import Pace
-from hvdgluon.trainers.synchronous.overlap.queued_step import QueuedStep
-from hvdgluon.trainers.synchronous.strategy import Update
+from hvdgluon.trainers.synchronous.overlap.queued_step import QueuedCall, QueuedStep
 from hvdgluon.trainers.synchronous.uneven import UnevenStep
+from hvdgluon.trainers.synchronous.work.base import Plan, Work
+from hvdgluon.trainers.synchronous.work.publishing import Publishing
 from kvstore import trace
 
 _PASSING = Flag.NEW_LAYOUT | Flag.COMPARE_WEIGHTS
@@ -49,21 +49,32 @@ class Step:
         parts = layouts, accumulator, optimizer_state, self._fingerprint, edits
         self._uneven = UnevenStep(context, *parts)
         self._pace = Pace(context)
+        self._timed: Pace | None = None
+        self._has_summed = False
         self.keeps_sum = False
         self._may_send = True
         """Whether to send gradients along with the headers. Not while the ranks keep differing."""
 
     def run(self, call: str, ignore_stale_grad: bool = False) -> None:
         """`call` is "step", "flush" or "allreduce_grads"."""
-        self._group.finish_queued_work()
-        self._pace.note_call()
+        # An update may be queued behind its own allreduce_grads(), and behind other trainers' work.
+        background.finish(self._context.optimizer)
+        if call == "allreduce_grads":
+            background.finish(self)
+        self._group.free_the_headers()
+        # Only the first call after backward has something to hide.
+        is_first = call == "allreduce_grads" or not self._has_summed
+        self._timed, self._has_summed = self._pace if is_first else None, call == "allreduce_grads"
+        if self._timed:
+            self._timed.note_call()
         own, offered = self._offer(call, ignore_stale_grad)
         started = time.perf_counter()
         headers = self._group.exchange_headers(own)
         exchanged = time.perf_counter()
         self._context.stats.wait_seconds += exchanged - started
         is_queued = self._agree_and_update(headers, offered)
-        self._pace.note_return(None if is_queued else started)
+        if self._timed:
+            self._timed.note_return(None if is_queued else started)
         trace.add("step", "headers", started, exchanged)
 
     def follow(self, headers: Sequence[Header]) -> None:
@@ -73,6 +84,8 @@ class Step:
 
     def discard(self, flags: int) -> None:
         """Complete the sums that some rank has sent beside its header, and ignore them."""
+        if flags & Flag.IN_FLIGHT:
+            background.finish()
         with self._group.watchdog.during("step"):
             if flags & Flag.SENT:
                 self._layouts.strategy.discard()
@@ -97,8 +110,8 @@ class Step:
         elif layouts.is_due_to_compare(self._edits.has_written_weights):
             flags |= Flag.COMPARE_WEIGHTS
         elif not flags & Flag.EMPTY:
-            offered, sent_flags, detail = self._begin_to_reduce(call)
-            flags, row_count = flags | sent_flags, layouts.strategy.row_count
+            offered, own_flags, detail, row_count = self._begin_to_reduce(call != "allreduce_grads")
+            flags |= own_flags
         if self._edits.has_read_gradients and (factors := self._edits.factors()) not in (
             None,
             [1, 1],
@@ -111,38 +124,29 @@ class Step:
         header = Header(call, self._context.trainer_id, flags, self._fingerprint.take(), *counts)
         return header, offered
 
-    def _begin_to_reduce(self, call: str) -> tuple[Collection[int], int, int]:
-        """Returns the parameters with a gradient, and the flags and the detail for the header."""
-        layouts, strategy, updates = (
-            self._layouts,
-            self._layouts.strategy,
-            call != "allreduce_grads",
-        )
-        fresh = layouts.fresh()
-        if held := sums.sums_among(self._context.parameters):
-            offered, flags, detail = sums.offer(strategy, held, fresh, updates, self._group.size)
-        else:
-            is_complete = len(fresh) == len(layouts.trainable)
-            offered, detail = fresh, 0 if is_complete else zlib.crc32(repr(fresh).encode())
-            if updates and self._can_queue(fresh):
-                return offered, Flag.QUEUED, detail
-            strategy.buffer.stage()
-            flags = strategy.begin(fresh, self._may_send and is_complete)
+    def _begin_to_reduce(self, updates: bool) -> tuple[Collection[int], int, int, int]:
+        """Returns the parameters with a gradient, and the header's flags, detail and rows."""
+        layouts, strategy = self._layouts, self._layouts.strategy
+        fresh, held = layouts.fresh(), sums.sums_among(self._context.parameters)
+        summed, is_complete = sums.unused(held), len(fresh) == len(layouts.trainable)
+        detail = 0 if is_complete else zlib.crc32(repr((fresh, summed)).encode())
+        if held and (not updates or (summed and fresh)):
+            return fresh, Flag.HAS_OLD_SUMS, detail, 0
+        offered, flags = summed or fresh, Flag.SUMMED if summed else Flag.NONE
+        # The last skip in a row raises, and step() itself should do that.
+        may_raise = self._context.skips_in_a_row + 1 >= MAX_SKIPS_IN_A_ROW
+        if self._pace.overlaps and strategy.can_queue() and not may_raise:
+            return offered, flags | Flag.QUEUED, detail, 0
+
+        background.finish()
+        strategy.buffer.stage(held)
+        own_flags, row_count = strategy.begin(offered, updates, self._may_send and is_complete)
+        if summed and self._group.size > 1:  # the ranks' edits may differ
+            detail ^= strategy.buffer.checksum(strategy.buffer.rows)
         if updates and layouts.averages_statistics and self._may_send:
             self._send_statistics()
             flags |= Flag.SENT_STATISTICS
-        return offered, flags, detail
-
-    def _can_queue(self, param_indices: Collection[int]) -> bool:
-        """Not if the caller needs the outcome: for AMP's next loss scale, or after a skip."""
-        context = self._context
-        return (
-            self._pace.overlaps
-            and not (context.skips_in_a_row or self.keeps_sum)
-            and optimizers.loss_scaler(context.trainer) is None
-            and self._optimizer_state.loaded is None
-            and self._layouts.strategy.can_queue(param_indices)
-        )
+        return offered, flags | own_flags, detail, row_count
 
     def _agree_and_update(self, headers: Sequence[Header], offered: Collection[int]) -> bool:
         """True if the step goes on in the background."""
@@ -156,14 +160,12 @@ class Step:
             decision, gradients = self._uneven.agree(headers, decision)
             offered, equal_sums = gradients.to_update, gradients.equal_sums
         if decision.call == "allreduce_grads":
-            with self._group.watchdog.during(decision.call):
-                self._layouts.strategy.reduce(offered, decision.row_counts)
             changed = set(self._layouts.trainable).difference(equal_sums)
+            self._publish(decision, offered, changed)
+            self._layouts.strategy.buffer.weights.mark_used()  # so that a later backward is noticed
             is_owner = self._group.rank == decision.active[0]
-            sums.publish(
-                self._layouts.strategy, self._context.parameters, changed, offered, is_owner
-            )
-            return False
+            sums.note_published(self._context.parameters, changed, offered, is_owner)
+            return decision.is_queued
         try:
             sample_count = total_samples(headers, decision.sample_counts, self._counting)
             if sample_count and not decision.flags & Flag.IGNORE_STALE:
@@ -190,25 +192,22 @@ class Step:
             strategy.buffer.clear(self._end_window())
             return False
         if decision.flags & Flag.KEEPS_SUM and not decision.already_summed:
-            with self._group.watchdog.during(decision.call):
-                strategy.reduce(param_indices, decision.row_counts)
-            strategy.buffer.publish(param_indices)
+            self._publish(decision, param_indices, param_indices)
             decision = decision._replace(already_summed=True)
         scale = optimizers.gradient_scale(context.trainer) / sample_count
-        agreed = decision.active[0], decision.flags, decision.already_summed, decision.row_counts
-        update = Update(param_indices, scale, *agreed)
+        with self._group.watchdog.during(decision.call):
+            work = strategy.update(_plan(decision, param_indices, scale))
         if decision.is_queued:
             counts = sample_count, self._accumulator.sample_count
-            with self._group.watchdog.during(decision.call):
-                step = QueuedStep(context, layouts, update, *counts, self._pace)
-            background.start(functools.partial(step.finish, decision.call), context.optimizer)
+            step = QueuedStep(context, work, self._timed, layouts, *counts)
+            step.start(decision.call, context.optimizer)
             for index in self._end_window():
                 zero_gradients(context.parameters[index])
             return True
         with self._group.watchdog.during(decision.call):
             if layouts.averages_statistics and not decision.flags & Flag.SENT_STATISTICS:
                 self._send_statistics()
-            is_applied = strategy.apply(update)
+            is_applied = self._run_now(work)
             if not layouts.averages_statistics and not is_applied:  # a NaN would stay for good
                 self._send_statistics()
             if layouts.averages_statistics or not is_applied:
@@ -217,6 +216,21 @@ class Step:
             strategy.buffer.clear(to_clear if is_applied else layouts.trainable)
         context.note_update(is_applied, sample_count, optimizers.loss_scaler(context.trainer))
         return False
+
+    def _publish(
+        self, decision: Decision, param_indices: Collection[int], targets: Collection[int]
+    ) -> None:
+        with self._group.watchdog.during(decision.call):
+            work = Publishing(self._layouts.strategy, _plan(decision, param_indices), targets)
+            if decision.is_queued:
+                QueuedCall(self._context, work, self._timed).start(decision.call, self)
+            else:
+                self._run_now(work)
+
+    def _run_now(self, work: Work) -> bool:
+        is_applied = work.run(lambda: None, lambda: None)
+        self._context.stats.count_seconds(work.backward_end, work.update_seconds)
+        return is_applied
 
     def _send_statistics(self) -> None:
         statistics = self._layouts.statistics
@@ -228,3 +242,8 @@ class Step:
         self._layouts.strategy.buffer.weights.mark_used()
         self._accumulator.reset()
         return self._layouts.trainable if self._accumulator.length > 1 else []
+
+
+def _plan(decision: Decision, param_indices: Collection[int], scale: float = 1.0) -> Plan:
+    agreed = decision.flags, decision.already_summed, decision.row_counts, decision.is_queued
+    return Plan(param_indices, scale, decision.active[0], *agreed)

@@ -1,66 +1,74 @@
 """The contract between the step and the place where the update happens."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection
+from functools import cached_property
 
+from hvdgluon.comm import background
+from hvdgluon.comm.headers import Flag
 from hvdgluon.optim.state import Snapshot, States
 from hvdgluon.tensors.gradients import GradientBuffer
+from hvdgluon.tensors.rows import SparseGradients
+from hvdgluon.trainers.base import TrainerContext
+from hvdgluon.trainers.synchronous.overlap.stream import Stream
+from hvdgluon.trainers.synchronous.reducers import Reducer
 from hvdgluon.trainers.synchronous.transfers import Transfer
-
-if TYPE_CHECKING:
-    from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
-
-
-class Update(NamedTuple):
-    """One update, as all ranks have agreed on it."""
-
-    param_indices: Collection[int]
-    scale: float
-    """What turns the gradient sum into the mean."""
-    leader: int
-    """The first rank that is not waiting in join()."""
-    flags: int
-    already_summed: bool
-    """Each rank's buffer holds the global sum."""
-    row_counts: Sequence[int]
-    """By rank, the rows in its sparse gradients."""
+from hvdgluon.trainers.synchronous.work.base import Plan, Work
 
 
 class UpdateStrategy(ABC):
-    """All ranks call `discard`, `reduce`, `apply` and `import_states` together."""
+    """All ranks call `discard`, `update` and `import_states` together."""
 
     name: str
-    buffer: GradientBuffer
     transfer: Transfer | None = None
-    row_count = 0
-    """For this rank's header, after `begin`."""
+
+    def __init__(
+        self, context: TrainerContext, buffer: GradientBuffer, clip_norm: float | None
+    ) -> None:
+        self.context, self.buffer, self.clip_norm = context, buffer, clip_norm
+
+    @property
+    @abstractmethod
+    def reducer(self) -> Reducer: ...
+
+    @cached_property
+    def stream(self) -> Stream | None:
+        transfer = self.reducer.transfer
+        if not (messages := transfer.as_messages() if transfer else None):
+            return None
+        background.finish()  # all ranks must open their channels in one order
+        return Stream(self.context.group.backend, self.reducer, messages)
 
     @abstractmethod
-    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
-        """Runs before the headers are exchanged, and returns flags for this rank's."""
+    def begin(
+        self, param_indices: Collection[int], updates: bool, may_send: bool
+    ) -> tuple[int, int]:
+        """For a call that is not queued, once the buffer is staged: its flags and its rows."""
 
     @abstractmethod
     def discard(self) -> None:
         """Complete a sum that some rank has begun, and ignore its result."""
 
     @abstractmethod
-    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
-        """Leave the sum of all ranks' gradients for these parameters in the buffer."""
+    def update(self, plan: Plan) -> Work: ...
+
+    def can_queue(self) -> bool:
+        return True
+
+    def rows_to_sum(self, param_indices: Collection[int], updates: bool) -> set[int]:
+        """The parameters whose gradients the workers sum as rows."""
+        return self.buffer.layout.sparse.keys() & param_indices
+
+    def inspect_rows(
+        self, rows: SparseGradients, param_indices: Collection[int], updates: bool
+    ) -> tuple[int, int]:
+        """Flags for the header, and the number of rows that this rank adds to the sum."""
+        indices = self.rows_to_sum(param_indices, updates) if self.context.group.size > 1 else ()
+        return Flag.NONE, sum(len(rows.rows(index).ids) for index in indices)
 
     @abstractmethod
-    def apply(self, update: Update) -> bool:
-        """Update the weights. False, with nothing changed, if the gradient is not finite."""
-
-    def can_queue(self, param_indices: Collection[int]) -> bool:
-        """Whether `queue` could stand in for the buffer's `stage`, for `begin` and for `apply`."""
-        return False
-
-    def queue(self, update: Update) -> "QueuedUpdate":
-        raise NotImplementedError
-
-    @abstractmethod
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self) -> Snapshot:
+        """Its arrays may be the live ones, which the next update changes."""
 
     @abstractmethod
     def import_states(self, states: States) -> None:

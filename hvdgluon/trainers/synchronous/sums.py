@@ -6,7 +6,6 @@ trainer, because another trainer may be the next to use the gradient.
 """
 
 import weakref
-import zlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +14,8 @@ import mxnet as mx
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
-from hvdgluon.comm.headers import Flag
 from hvdgluon.hooks import Hook
 from hvdgluon.tensors import parameters as internals
-from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
 
 
 @dataclass
@@ -45,42 +42,19 @@ class _LocalBeforeForward(Hook):
         return self.call_original(*args, **options)
 
 
-def publish(
-    strategy: UpdateStrategy,
+def note_published(
     parameters: Sequence[Parameter],
     param_indices: Collection[int],
     to_update: Collection[int],
     is_owner: bool,
 ) -> None:
-    """Copy the buffer's sum into these parameters' gradients."""
-    strategy.buffer.publish(param_indices)
-    strategy.buffer.weights.mark_used()  # so that a later backward pass is noticed
+    """These parameters' gradients hold the sum now."""
     for index in param_indices:
         parameter = parameters[index]
         first, adds = parameter.list_grad()[0], parameter.grad_req == "add"
         _SUMS[parameter] = Sum(is_owner, index in to_update, first, first.copy() if adds else None)
         if adds:
             _LocalBeforeForward(parameter)
-
-
-def offer(
-    strategy: UpdateStrategy, held: dict[int, Sum], fresh: list[int], updates: bool, ranks: int
-) -> tuple[list[int], int, int]:
-    """Fill the buffer while some gradients hold sums.
-
-    Returns the parameters with a gradient, and the flags and the detail for the header.
-    """
-    buffer, waiting = strategy.buffer, unused(held)
-    buffer.stage(held)
-    detail = zlib.crc32(repr((fresh, waiting) if waiting else fresh).encode())
-    if not updates or (waiting and fresh):
-        return fresh, Flag.HAS_OLD_SUMS, detail
-    if not waiting:
-        return fresh, strategy.begin(fresh, may_send=False), detail
-    flags = Flag.SUMMED | strategy.begin(waiting, may_send=False)
-    if ranks > 1:  # the ranks' edits may differ
-        detail = buffer.rows.checksum(zlib.crc32(buffer.on_host().data, detail))
-    return waiting, flags, detail
 
 
 def unused(held: dict[int, Sum]) -> list[int]:

@@ -118,13 +118,23 @@ class Trainer(BaseTrainer):
     @property
     def optimizer(self) -> Optimizer:
         """Once the last step is finished: a skipped update takes its count back."""
-        background.finish()
+        background.finish(super().optimizer)
         return super().optimizer
+
+    @property
+    def _amp_loss_scaler(self) -> Any:
+        """amp.init_trainer sets it. Its next scale depends on the last step."""
+        background.finish(super().optimizer)
+        return self._scaler
+
+    @_amp_loss_scaler.setter
+    def _amp_loss_scaler(self, scaler: Any) -> None:
+        self._scaler = scaler
 
     @property
     def learning_rate(self) -> float:
         if self._context.optimizer.lr_scheduler is not None:
-            background.finish()
+            background.finish(self._context.optimizer)
         return super().learning_rate
 
     def allreduce_grads(self) -> None:
@@ -217,7 +227,7 @@ class Trainer(BaseTrainer):
         layouts.statistics.restart("load_checkpoint")
 
     def _take_step(self, sample_count: float, ignore_stale_grad: bool) -> None:
-        background.finish()
+        background.finish(self._context.optimizer)
         self._watch.restore_freshness()
         self._accumulator.ignore_stale_grad = ignore_stale_grad
         self._layouts.refresh()

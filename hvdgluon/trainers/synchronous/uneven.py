@@ -86,10 +86,10 @@ class UnevenStep:
         everything = strategy.buffer.layout.spec_by_index
         strategy.buffer.zero(everything if is_idle else self._left_out(own, held, gradients))
         flags = decision.flags & ~(Flag.NOT_FINITE | Flag.IN_FLIGHT)
-        flags |= strategy.begin(gradients.to_update, may_send=False)
+        own_flags, row_count = strategy.begin(gradients.to_update, call != "allreduce_grads", False)
         # Ranks that share memory read each other's buffers once this exchange is over.
-        all_flags, rows = zip(*group.allgather((flags, strategy.row_count), call), strict=True)
-        flags = functools.reduce(operator.or_, all_flags)
+        all_flags, rows = zip(*group.allgather((own_flags, row_count), call), strict=True)
+        flags = functools.reduce(operator.or_, all_flags, flags)
         counts = [report.sample_count for report in reports]
         return decision._replace(flags=flags, sample_counts=counts, row_counts=rows), gradients
 

@@ -1,29 +1,30 @@
 """The workers' side of both ways to update on the servers: push gradients, and pull weights."""
 
 import copy
-import time
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from mxnet.optimizer import Optimizer
 
+from hvdgluon.comm import background
 from hvdgluon.comm.headers import Flag
 from hvdgluon.errors import JobError
 from hvdgluon.optim import settings
 from hvdgluon.optim.rules import can_fuse
 from hvdgluon.optim.state import Snapshot, States, snapshot_of
+from hvdgluon.tensors.arrays import NetWeights
 from hvdgluon.tensors.gradients import GradientBuffer
-from hvdgluon.tensors.optimizers import count_update, update_counts
-from hvdgluon.tensors.parameters import read_weight
+from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.trainers import servers
 from hvdgluon.trainers.base import TrainerContext
-from hvdgluon.trainers.synchronous.on_servers.commands import Action, ServerCommand
+from hvdgluon.trainers.synchronous.on_servers.work import Count, ServerUpdate
 from hvdgluon.trainers.synchronous.reducers import EngineReducer
-from hvdgluon.trainers.synchronous.strategy import Update, UpdateStrategy
+from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
 from hvdgluon.trainers.synchronous.transfers import Peers, Uncompressed
+from hvdgluon.trainers.synchronous.work.base import Plan, Work
 from kvstore import trace
 from kvstore.client import Client, ServerError
 from kvstore.server import Service
@@ -34,9 +35,14 @@ class ServerStrategy(UpdateStrategy):
 
     name = "kvstore-servers"
 
-    def __init__(self, context: TrainerContext, buffer: GradientBuffer, client: Client) -> None:
-        self.buffer = buffer
-        self._context = context
+    def __init__(
+        self,
+        context: TrainerContext,
+        buffer: GradientBuffer,
+        client: Client,
+        clip_norm: float | None = None,
+    ) -> None:
+        super().__init__(context, buffer, clip_norm)
         self._client = client
         self._told: dict[str, Any] = {}
         self._servers_have_weights = False
@@ -57,33 +63,50 @@ class ServerStrategy(UpdateStrategy):
         """The leader passes the weights, and the other ranks None."""
 
     @abstractmethod
-    def _update(self, update: Update) -> bool: ...
+    def _update(self, plan: Plan, weights: NetWeights, count: Count) -> bool: ...
 
-    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
+    @cached_property
+    def reducer(self) -> EngineReducer:
+        background.finish()  # all ranks must open their channels in one order
+        group, buffer = self.context.group, self.buffer
+        peers = Peers(group.backend, range(group.size), self.context.stats)
+        return EngineReducer(self.name, buffer, Uncompressed(peers, buffer.layout, buffer.flat))
+
+    def begin(
+        self, param_indices: Collection[int], updates: bool, may_send: bool
+    ) -> tuple[int, int]:
         self.buffer.wait()
-        return Flag.EDITED_WEIGHTS if self._weights_are_edited() else Flag.NONE
+        return self.inspect(param_indices, self.buffer.weights), 0
 
     def discard(self) -> None:
         """Nothing is sent before the headers, because a server's update cannot be undone."""
 
-    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
-        self._reducer.finish(param_indices)
+    def update(self, plan: Plan) -> Work:
+        self._configure(sorted(plan.param_indices), self.context.group.rank == plan.leader)
+        return ServerUpdate(self, plan)
 
-    def apply(self, update: Update) -> bool:
-        started = time.perf_counter()
-        leads = self._context.group.rank == update.leader
-        self._configure(sorted(update.param_indices), leads)
-        if update.flags & Flag.EDITED_WEIGHTS or not self._servers_have_weights:
-            self._load_weights(dict(self._weights()) if leads else None)
+    def inspect(self, param_indices: Collection[int], weights: NetWeights) -> int:
+        """Flags for the header, once the buffer is filled."""
+        return Flag.EDITED_WEIGHTS if self._are_edited(weights) else Flag.NONE
+
+    def exchange(self, plan: Plan, weights: NetWeights, count: Count) -> bool:
+        """Push and pull. False, with nothing changed, if the gradient is not finite."""
+        if plan.flags & Flag.NOT_FINITE:
+            return False
+        if plan.flags & Flag.EDITED_WEIGHTS or not self._servers_have_weights:
+            leads = self.context.group.rank == plan.leader
+            self._load_weights(
+                {i: weights.read(i) for i in weights.param_indices} if leads else None
+            )
             self._servers_have_weights = True
-        applied = self._update(update)
-        self._told["counts"] = dict(update_counts(self._context.optimizer))
-        self._context.stats.communicate_seconds += time.perf_counter() - started
-        trace.add("exchange", "update on the servers", started, time.perf_counter())
-        return applied
+        with trace.span("exchange", "update on the servers"):
+            is_applied = self._update(plan, weights, count)
+        if is_applied:
+            self._told["counts"] = dict(update_counts(self.context.optimizer))
+        return is_applied
 
     def snapshot(self) -> Snapshot:
-        context = self._context
+        context = self.context
         try:
             parts = [part for part in self._client.ask(context.trainer_id, "export") if part]
         except ServerError as error:
@@ -99,7 +122,7 @@ class ServerStrategy(UpdateStrategy):
         return state
 
     def import_states(self, states: States) -> None:
-        context = self._context
+        context = self.context
 
         def build() -> Callable[[int], Service]:
             optimizer = copy.copy(context.optimizer)
@@ -112,31 +135,19 @@ class ServerStrategy(UpdateStrategy):
         self._choice: tuple[list[int], bool] | None = None
         self._servers_have_weights = False
 
-    @cached_property
-    def _reducer(self) -> EngineReducer:
-        group, buffer = self._context.group, self.buffer
-        peers = Peers(group.backend, range(group.size), self._context.stats)
-        return EngineReducer(self.name, buffer, Uncompressed(peers, buffer.layout, buffer.flat))
-
-    def _weights_are_edited(self) -> bool:
-        return not all(self._holds(index, weight) for index, weight in self._weights())
-
-    def _weights(self) -> Iterator[tuple[int, np.ndarray]]:
-        for index in self.buffer.layout.segments:
-            parameter = self._context.parameters[index]
-            if parameter.grad_req != "null":
-                yield index, read_weight(parameter)
+    def _are_edited(self, weights: NetWeights) -> bool:
+        return not all(self._holds(i, weights.read(i)) for i in weights.param_indices)
 
     def _changes(self) -> dict[str, Any]:
         """What the servers have not been told. Another trainer may have changed the counts."""
-        optimizer, count = self._context.optimizer, len(self._context.parameters)
+        optimizer, count = self.context.optimizer, len(self.context.parameters)
         current = settings.hyperparameters(optimizer)
         current.update(multipliers=settings.multipliers(optimizer, count))
         current.update(counts=update_counts(optimizer))
         return {name: v for name, v in current.items() if (name, v) not in self._told.items()}
 
     def _configure(self, param_indices: list[int], leads: bool) -> None:
-        optimizer, changes = self._context.optimizer, self._changes()
+        optimizer, changes = self.context.optimizer, self._changes()
         if "counts" in changes and not can_fuse(optimizer):
             raise servers.shared_optimizer_error(optimizer)
         servers.note_update_on_servers(optimizer)
@@ -144,16 +155,6 @@ class ServerStrategy(UpdateStrategy):
         if changes or choice != self._choice:
             # No round can complete before the leader's push, so the servers have this in time.
             if leads:
-                self._client.tell(self._context.trainer_id, "configure", *choice, changes)
+                self._client.tell(self.context.trainer_id, "configure", *choice, changes)
             self._choice = choice
             self._told.update(changes)
-
-    def _count(self, update: Update, scale: float) -> ServerCommand:
-        """Advance this rank's optimizer as the servers' is about to."""
-        optimizer = self._context.optimizer
-        num_update, before = optimizer.num_update, settings.current_rate(optimizer)
-        count_update(optimizer, update.param_indices)
-        after = float(optimizer.learning_rate)
-        optimizer.rescale_grad = scale
-        before = after if before is None else before
-        return ServerCommand(Action.UPDATE, num_update, scale, before, after)

@@ -18,10 +18,10 @@ from hvdgluon.optim.model import detached
 from hvdgluon.optim.rules import flatten_states, unflatten_states
 from hvdgluon.optim.state import States
 from hvdgluon.tensors import kernel
+from hvdgluon.tensors.arrays import NetWeights
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.kernel import Pieces
 from hvdgluon.tensors.layout import Layout, TensorSpec, allocate
-from hvdgluon.tensors.parameters import set_weight
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous.on_servers.commands import (
     COMMAND_VALUES,
@@ -30,7 +30,8 @@ from hvdgluon.trainers.synchronous.on_servers.commands import (
     ServerCommand,
 )
 from hvdgluon.trainers.synchronous.on_servers.strategy import ServerStrategy
-from hvdgluon.trainers.synchronous.strategy import Update
+from hvdgluon.trainers.synchronous.on_servers.work import Count
+from hvdgluon.trainers.synchronous.work.base import Plan
 from kvstore.client import Client
 from kvstore.placement import Chunk
 from kvstore.server import Service
@@ -53,13 +54,13 @@ class StreamingStrategy(ServerStrategy):
         self._pieces = Pieces.of(layout)
         self._updated: set[int] = set()
 
-    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
-        flags = super().begin(param_indices, may_send)
+    def inspect(self, param_indices: Collection[int], weights: NetWeights) -> int:
+        flags = super().inspect(param_indices, weights)
         # No server sees the whole sum, so each rank vouches that its part cannot overflow it.
         parts = (
             self.buffer.flat[start:stop] for start, stop in self._layout.runs(set(param_indices))
         )
-        finite = all(stays_finite(part, self._context.group.size) for part in parts)
+        finite = all(stays_finite(part, self.context.group.size) for part in parts)
         return flags if finite else flags | Flag.NOT_FINITE
 
     def import_states(self, states: States) -> None:
@@ -68,14 +69,14 @@ class StreamingStrategy(ServerStrategy):
 
     def _service(self, optimizer: Optimizer, states: States) -> Callable[[int], Service]:
         buffers = flatten_states(optimizer, self._layout, states)
-        specs, names = self._layout.specs, self._context.names
+        specs, names = self._layout.specs, self.context.names
         return partial(StreamingService, optimizer, names, specs, self._chunks, buffers)
 
     def _assemble(self, parts: list[Any]) -> tuple[States, dict[str, Any]]:
         by_key = {key: arrays for part in parts for key, arrays in part.items()}
         in_order = (by_key[key] for key in self._chunks)
         buffers = [np.concatenate(chunks) for chunks in zip(*in_order, strict=True)]
-        return unflatten_states(self._context.optimizer, self._layout, buffers, self._updated), {}
+        return unflatten_states(self.context.optimizer, self._layout, buffers, self._updated), {}
 
     def _holds(self, index: int, weight: np.ndarray) -> bool:
         return np.array_equal(self._layout.segments[index].values(self._pulled), weight)
@@ -86,29 +87,28 @@ class StreamingStrategy(ServerStrategy):
         leads = weights is not None
         self._exchange(self._pulled if leads else None, ServerCommand(Action.LOAD_WEIGHTS), leads)
 
-    def _update(self, update: Update) -> bool:
-        if update.flags & Flag.NOT_FINITE:
-            return False
-        leads = self._context.group.rank == update.leader
-        gradient = self.buffer.flat if leads or not update.already_summed else None
-        self._exchange(gradient, self._count(update, update.scale), leads)
-        self._updated.update(update.param_indices)
+    def _update(self, plan: Plan, weights: NetWeights, count: Count) -> bool:
+        leads = self.context.group.rank == plan.leader
+        gradient = self.buffer.flat if leads or not plan.already_summed else None
+        self._exchange(gradient, count(), leads)
+        self._updated.update(plan.param_indices)
         if self._is_direct:
-            self._with_weights(kernel.required().collect, update.param_indices)
-            self.buffer.weights.note_written()
+            self._with_weights(kernel.required().collect, weights, plan.param_indices)
+            weights.note_written()
             return True
-        for index in update.param_indices:
-            weight = self._layout.segments[index].values(self._pulled)
-            set_weight(self._context.parameters[index], weight)
+        for index in plan.param_indices:
+            weights.write(index, self._layout.segments[index].values(self._pulled))
         return True
 
-    def _weights_are_edited(self) -> bool:
+    def _are_edited(self, weights: NetWeights) -> bool:
         if not self._is_direct:
-            return super()._weights_are_edited()
-        return any(self._with_weights(kernel.required().differs, self.buffer.weights.param_indices))
+            return super()._are_edited(weights)
+        return any(self._with_weights(kernel.required().differs, weights, weights.param_indices))
 
-    def _with_weights(self, function: Any, param_indices: Collection[int]) -> list[int]:
-        places = (self._pulled.ctypes.data, self.buffer.weights.addresses())
+    def _with_weights(
+        self, function: Any, weights: NetWeights, param_indices: Collection[int]
+    ) -> list[int]:
+        places = (self._pulled.ctypes.data, weights.addresses())
         return self._pieces.only(param_indices).run(function, *places)
 
     def _exchange(self, flat: np.ndarray | None, command: ServerCommand, leads: bool) -> None:
@@ -123,7 +123,7 @@ class StreamingStrategy(ServerStrategy):
         for chunk, message in pairs:
             self._pulled[chunk.start : chunk.stop] = message[:-COMMAND_VALUES]
         size = self._wire.values.nbytes
-        self._context.stats.count_bytes(sent=size, received=size)
+        self.context.stats.count_bytes(sent=size, received=size)
 
 
 class StreamingService(OptimizerService):

@@ -14,9 +14,9 @@ from hvdgluon.optim import attributes
 from hvdgluon.optim.flat import checked_scale
 from hvdgluon.optim.settings import NOT_STATE, PER_STEP
 from hvdgluon.optim.state import States
+from hvdgluon.tensors.arrays import NetWeights
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.layout import Layout, allocate
-from hvdgluon.tensors.parameters import set_weight
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.servers import Shards, model_of_server, shard_by_tensor
 from hvdgluon.trainers.synchronous.on_servers.commands import (
@@ -26,7 +26,8 @@ from hvdgluon.trainers.synchronous.on_servers.commands import (
     ServerCommand,
 )
 from hvdgluon.trainers.synchronous.on_servers.strategy import ServerStrategy
-from hvdgluon.trainers.synchronous.strategy import Update
+from hvdgluon.trainers.synchronous.on_servers.work import Count
+from hvdgluon.trainers.synchronous.work.base import Plan
 from kvstore.client import Client
 from kvstore.placement import Chunk, equal_chunks
 from kvstore.server import Service
@@ -46,8 +47,7 @@ class WholeTensorStrategy(ServerStrategy):
         client: Client,
         clip_norm: float | None,
     ) -> None:
-        super().__init__(context, buffer, client)
-        self._clip_norm = clip_norm
+        super().__init__(context, buffer, client, clip_norm)
         self._shards = shard_by_tensor(context.optimizer, buffer.layout, client.servers)
         self._keys: dict[int, ShardKeys] = {}
         self._arrays, self._commands = [], []
@@ -64,7 +64,7 @@ class WholeTensorStrategy(ServerStrategy):
             self._wire |= {i: array.values[segment.span] for i, segment in layout.segments.items()}
 
     def _service(self, optimizer: Optimizer, states: States) -> Callable[[int], Service]:
-        names = self._context.names
+        names = self.context.names
         return partial(WholeTensorService, optimizer, names, self._shards, self._keys, states)
 
     def _assemble(self, parts: list[Any]) -> tuple[States, dict[str, Any]]:
@@ -82,26 +82,24 @@ class WholeTensorStrategy(ServerStrategy):
         self._push()
         self._give(ServerCommand(Action.LOAD_WEIGHTS), leads=weights is not None)
 
-    def _update(self, update: Update) -> bool:
-        context, segments = self._context, self.buffer.layout.segments
-        leads = context.group.rank == update.leader
-        if update.already_summed and not leads:
+    def _update(self, plan: Plan, weights: NetWeights, count: Count) -> bool:
+        context, segments = self.context, self.buffer.layout.segments
+        leads = context.group.rank == plan.leader
+        if plan.already_summed and not leads:
             self._clear_wire()
         else:
             for index, segment in segments.items():
                 self._wire[index][:] = self.buffer.flat[segment.span]
         self._push()
         squared_norm = sum(self._give(ServerCommand(Action.MEASURE), leads))
-        scale = checked_scale(update.scale, squared_norm, self._clip_norm)
+        scale = checked_scale(plan.scale, squared_norm, self.clip_norm)
         if scale is not None:
             # A user's optimizer need not count its updates, so the server's count holds.
-            context.optimizer.num_update = int(self._give(self._count(update, scale), leads)[0])
+            context.optimizer.num_update = int(self._give(count()._replace(scale=scale), leads)[0])
         self._pull()
-        for index in () if scale is None else update.param_indices:
+        for index in () if scale is None else plan.param_indices:
             spec = segments[index].spec
-            set_weight(
-                context.parameters[index], self._wire[index][: spec.size].reshape(spec.shape)
-            )
+            weights.write(index, self._wire[index][: spec.size].reshape(spec.shape))
         return scale is not None
 
     def _clear_wire(self) -> None:
@@ -113,14 +111,14 @@ class WholeTensorStrategy(ServerStrategy):
             array.push()
         for array in self._arrays:
             array.wait()
-            self._context.stats.count_bytes(sent=array.values.nbytes)
+            self.context.stats.count_bytes(sent=array.values.nbytes)
 
     def _pull(self) -> None:
         for array in self._arrays:
             array.pull()
         for array in self._arrays:
             array.wait()
-            self._context.stats.count_bytes(received=array.values.nbytes)
+            self.context.stats.count_bytes(received=array.values.nbytes)
 
     def _give(self, command: ServerCommand, leads: bool) -> list[float]:
         """Returns each server's answer."""

@@ -19,7 +19,7 @@ from hvdgluon.trainers.synchronous.transfers import Uncompressed
 from kvstore import trace
 
 if TYPE_CHECKING:
-    from hvdgluon.trainers.synchronous.overlap.update import QueuedUpdate
+    from hvdgluon.trainers.synchronous.work.summing import SummingWork
 
 _IN_FLIGHT = 4
 _NOT_FINITE, _BUSY_SECONDS, _READY_AT = 0, 1, slice(2, None)
@@ -39,7 +39,7 @@ class Stream:
 
     def run(
         self,
-        update: "QueuedUpdate",
+        update: "SummingWork",
         on_backward_end: Callable[[], None],
         approve: Callable[[], None] | None,
     ) -> bool:

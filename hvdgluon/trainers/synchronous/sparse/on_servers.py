@@ -1,8 +1,9 @@
 """`row_sparse` weights on the servers, beside dense ones that the workers update."""
 
 import copy
-import time
-from collections.abc import Collection, Iterable, Sequence
+import threading
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -19,12 +20,12 @@ from hvdgluon.optim.model import detached
 from hvdgluon.optim.state import Snapshot, States, configure, map_arrays
 from hvdgluon.optim.tables import update_table
 from hvdgluon.tensors.optimizers import update_counts
-from hvdgluon.tensors.rows import Rows
+from hvdgluon.tensors.rows import Rows, SparseGradients
 from hvdgluon.tensors.tables import Table
 from hvdgluon.trainers import servers
 from hvdgluon.trainers.stats import Stats
 from hvdgluon.trainers.synchronous.on_workers import WorkerStrategy
-from hvdgluon.trainers.synchronous.strategy import Update
+from hvdgluon.trainers.synchronous.work.base import Plan, Work
 from kvstore import trace
 from kvstore.client import Client
 from kvstore.native import as_ndarray
@@ -62,7 +63,7 @@ class TableStrategy(WorkerStrategy):
 
     def __init__(self, client: Client, table_indices: Collection[int], *common: Any) -> None:
         super().__init__(*common)
-        context, specs = self._context, self.buffer.layout.sparse
+        context, specs = self.context, self.buffer.layout.sparse
         self.name += "+tables"
         self._client = client
         self._tables: dict[int, Table] = {i: Table.of(context.parameters[i]) for i in table_indices}
@@ -79,48 +80,58 @@ class TableStrategy(WorkerStrategy):
         }
         # An earlier strategy's service may still hold a weight that is being asked for.
         self._service_id = context.group.next_service_id()
-        self._own: dict[int, Rows] = {}
+        self._is_counted = threading.Event()
         self._told: dict[str, Any] = {}
 
-    def begin(self, param_indices: Collection[int], may_send: bool) -> int:
-        flags, rows, self._own = Flag.NONE, self.buffer.rows, {}
-        if not all(self._tables[i].is_served_by(r.pull) for i, r in self._remotes.items()):
-            flags |= Flag.EDITED_WEIGHTS
-        for index in self._tables.keys() & param_indices if self._clip_norm is None else ():
-            self._own[index] = rows.rows(index)
-            rows.zero(index)
-            if not stays_finite(self._own[index].values, self._context.group.size):
-                flags |= Flag.NOT_FINITE
-        return flags | super().begin(param_indices, may_send)
+    def begin(
+        self, param_indices: Collection[int], updates: bool, may_send: bool
+    ) -> tuple[int, int]:
+        flags, row_count = super().begin(param_indices, updates, may_send)
+        return flags | (Flag.NONE if self._are_served() else Flag.EDITED_WEIGHTS), row_count
 
-    def reduce(self, param_indices: Collection[int], row_counts: Sequence[int]) -> None:
-        assert self._rows is not None
-        for index, rows in self._own.items():
-            self.buffer.rows.put(index, rows)
-        row_counts = self._context.group.allgather(
-            self._rows.begin(param_indices), "allreduce_grads"
-        )
-        super().reduce(param_indices, row_counts)
+    def can_queue(self) -> bool:
+        return self._are_served() and super().can_queue()
 
-    def apply(self, update: Update) -> bool:
-        if update.flags & Flag.NOT_FINITE:
-            if update.flags & Flag.SENT:
-                self.discard()
-            return False
-        counts = update_counts(self._context.optimizer)
-        counts_before = {index: counts[index] for index in self._tables if index in counts}
-        if not super().apply(update):
-            return False
-        started, leads = time.perf_counter(), self._context.group.rank == update.leader
-        if update.flags & Flag.EDITED_WEIGHTS:
+    def rows_to_sum(self, param_indices: Collection[int], updates: bool) -> set[int]:
+        pushed = self._tables if updates and self.clip_norm is None else ()
+        return super().rows_to_sum(param_indices, updates).difference(pushed)
+
+    def inspect_rows(
+        self, rows: SparseGradients, param_indices: Collection[int], updates: bool
+    ) -> tuple[int, int]:
+        flags, row_count = super().inspect_rows(rows, param_indices, updates)
+        pushed = (self._tables.keys() & param_indices) - self.rows_to_sum(param_indices, updates)
+        if not all(stays_finite(rows.rows(i).values, self.context.group.size) for i in pushed):
+            flags |= Flag.NOT_FINITE
+        return flags, row_count
+
+    def update(self, plan: Plan) -> Work:
+        self._is_counted.clear()
+        return super().update(plan)
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        optimizer = self.context.optimizer
+        self._counts_before = self._table_counts()
+        try:
+            yield
+            self._settings = settings.hyperparameters(optimizer) | {
+                "lr": float(optimizer.learning_rate),
+                "multipliers": settings.plain_multipliers(optimizer, len(self.context.parameters)),
+                "counts": self._table_counts(),
+            }
+        finally:
+            self._is_counted.set()
+
+    def update_elsewhere(self, plan: Plan, rows: SparseGradients, scale: float) -> None:
+        leads = self.context.group.rank == plan.leader
+        if plan.flags & Flag.EDITED_WEIGHTS:
             self._load_weights(leads)
-        self._configure(counts_before, leads)
-        is_summed = update.already_summed or self._clip_norm is not None
-        for index in sorted(self._tables.keys() & update.param_indices):
-            rows = self._own.get(index) or self.buffer.rows.rows(index)
-            self._remotes[index].push(rows if leads or not is_summed else _NO_ROWS)
-        self._context.stats.communicate_seconds += time.perf_counter() - started
-        return True
+        self._is_counted.wait()
+        self._configure(scale, leads)
+        is_summed = plan.already_summed or self.clip_norm is not None
+        for index in sorted(self._tables.keys() & plan.param_indices):
+            self._remotes[index].push(rows.rows(index) if leads or not is_summed else _NO_ROWS)
 
     def snapshot(self) -> Snapshot:
         state = super().snapshot()
@@ -133,9 +144,9 @@ class TableStrategy(WorkerStrategy):
         return state
 
     def import_states(self, states: States) -> None:
-        context = self._context
-        super().import_states({i: s for i, s in states.items() if i not in self._tables})
-        own = {index: state for index, state in states.items() if index in self._tables}
+        context = self.context
+        own = {index: states.pop(index) for index in self._tables.keys() & states.keys()}
+        super().import_states(states)
 
         def build() -> Any:
             optimizer = copy.copy(context.optimizer)
@@ -156,20 +167,21 @@ class TableStrategy(WorkerStrategy):
             remote.table.push(*rows)
             self._tables[index].move_to_servers(remote.pull)
 
-    def _configure(self, counts_before: dict[int, int], leads: bool) -> None:
+    def _are_served(self) -> bool:
+        return all(self._tables[i].is_served_by(r.pull) for i, r in self._remotes.items())
+
+    def _table_counts(self) -> dict[int, int]:
+        counts = update_counts(self.context.optimizer)
+        return {index: counts[index] for index in self._tables if index in counts}
+
+    def _configure(self, scale: float, leads: bool) -> None:
         """With a constant rate and batch, a step has nothing to tell."""
-        optimizer = self._context.optimizer
-        current = settings.hyperparameters(optimizer) | {
-            "lr": float(optimizer.learning_rate),
-            "rescale_grad": optimizer.rescale_grad,
-            "multipliers": settings.plain_multipliers(optimizer, len(self._context.parameters)),
-            "counts": counts_before,
-        }
+        after = self._settings | {"rescale_grad": scale}
+        current = after | {"counts": self._counts_before}
         changes = {name: v for name, v in current.items() if (name, v) not in self._told.items()}
         if changes and leads:
             self._tell("configure", changes)
-        counts = update_counts(optimizer)
-        self._told = current | {"counts": {i: counts[i] for i in self._tables if i in counts}}
+        self._told = after
 
     def _tell(self, method: str, *arguments: Any) -> None:
         """The last round is over by then, and the next needs this rank's push."""

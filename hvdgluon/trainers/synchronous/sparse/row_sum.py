@@ -16,27 +16,31 @@ _EXACT = 1 << 24  # float32 holds every whole number below it
 _FEW_VALUES = 1 << 13
 
 
-class RowSum:
+def sum_rows(
+    context: TrainerContext,
+    gradients: SparseGradients,
+    param_indices: Collection[int],
+    row_counts: Sequence[int],
+) -> None:
+    """Replace these gradients with their sums. `row_counts` tells how many rows each rank has."""
+    if param_indices and any(row_counts):
+        _RowSum(context, gradients, param_indices).run(row_counts, "step")
+
+
+class _RowSum:
     """All tables share both rounds, with their rows numbered through."""
 
-    def __init__(self, context: TrainerContext, gradients: SparseGradients) -> None:
+    def __init__(
+        self, context: TrainerContext, gradients: SparseGradients, param_indices: Collection[int]
+    ) -> None:
         self._group, self._stats = context.group, context.stats
         self._gradients = gradients
         lengths = [spec.shape[0] for spec in gradients.specs.values()]
         self._first_rows = dict(zip(gradients.specs, np.cumsum([0, *lengths]), strict=False))
-        self._own: dict[int, Rows] = {}
+        self._own = {i: gradients.rows(i) for i in gradients.specs if i in param_indices}
         self._dtype = np.result_type(np.float32, *(spec.dtype for spec in gradients.specs.values()))
 
-    def begin(self, param_indices: Collection[int]) -> int:
-        """Returns this rank's number of rows, which `finish` needs of all ranks."""
-        chosen = [i for i in self._first_rows if i in param_indices and self._group.size > 1]
-        self._own = {index: self._gradients.rows(index) for index in chosen}
-        return sum(len(rows.ids) for rows in self._own.values())
-
-    def finish(self, row_counts: Sequence[int], call: str) -> None:
-        """Replace the gradients that `begin` has chosen with their sums."""
-        if not self._own or not any(row_counts):
-            return
+    def run(self, row_counts: Sequence[int], call: str) -> None:
         widest = max(math.prod(spec.shape[1:]) for spec in self._gradients.specs.values())
         if sum(row_counts) * widest <= _FEW_VALUES:
             all_ids, all_values = self._gather(row_counts, widest, call)
