@@ -2,22 +2,25 @@
 
 import os
 import re
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import ExitStack
+from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from mxnet.gluon import Block
 
 from hvdgluon.checkpoints import background as writer
 from hvdgluon.checkpoints import files, weights
-from hvdgluon.checkpoints.folder import Folder
+from hvdgluon.checkpoints.folder import STATE, WEIGHTS, Folder
+from hvdgluon.checkpoints.from_root import shared_file
 from hvdgluon.checkpoints.generators import Generators
 from hvdgluon.checkpoints.position import Position
 from hvdgluon.comm.group import Group
-from hvdgluon.comm.job import current_group, current_job
+from hvdgluon.comm.job import current_group, current_job, solo_group
 from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import UsageError
 from hvdgluon.storage import archive
 from hvdgluon.trainers.base import require_own_trainer
 from hvdgluon.trainers.statistics import average_statistics
+from kvstore.heap import release_freed_memory
 
 if TYPE_CHECKING:
     from hvdgluon.checkpoints.in_redis import RedisCheckpoints
@@ -80,10 +83,13 @@ def save_checkpoint(
         store = open_target(target)
         writer.finish()
         weights.check_initialized(net)
-        packed_weights, flattened = files.weights_of(net, stand_ins), archive.flatten(state)
+        packed = files.pack(
+            files.weights_of(net, stand_ins, background), archive.flatten(state, background)
+        )
 
         def write() -> None:
-            store.write(files.pack(packed_weights, flattened), keep)
+            store.write(packed, keep)
+            release_freed_memory()
 
         if background:
             writer.start(write)
@@ -109,7 +115,7 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
         parts.append(trainer)
     if len(parts) > 1 and group is current_group():  # weights alone leave the generators alone
         parts.append(Generators(group, current_job().ctx))
-    state = files.unpack(*group.on_root(lambda: _read(target), call))
+    state = read_checkpoint(target, group)[1]
     problem = None
     try:
         for part in parts:
@@ -120,6 +126,8 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
         raise UsageError(found)
     for part in parts:
         part.load_state_dict(state)
+    del state["weights"]
+    release_freed_memory()
     return state["extra"]
 
 
@@ -129,13 +137,25 @@ def load_extra(target: Target) -> Any:
     It needs no job, and raises as `load_checkpoint` does.
     """
     _check_target(target)
-    return files.unpack(*_read(target))["extra"]
+    return read_checkpoint(target, solo_group())[1]["extra"]
 
 
-def _read(target: Target) -> tuple[str, dict[str, bytes]]:
-    writer.finish()
-    label, found = open_target(target).read()
-    return label, files.verify(label, found)
+def read_checkpoint(target: Target, group: Group) -> tuple[str, dict[str, Any]]:
+    """The newest one's name and state. Only rank 0 reads `target`."""
+    call = "load_checkpoint"
+    found: dict[str, IO[bytes]] = {}
+
+    def open_newest() -> str:
+        writer.finish()
+        label, opened = open_target(target).read(stack)
+        files.verify(label, opened)
+        found.update(opened)
+        return label
+
+    with ExitStack() as stack:
+        label = group.on_root(open_newest, call)
+        shared = {name: shared_file(group, found.get(name), call) for name in (WEIGHTS, STATE)}
+        return label, files.unpack(label, shared)
 
 
 def open_target(target: Target) -> "Folder | RedisCheckpoints":

@@ -4,9 +4,10 @@ import fcntl
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 from hvdgluon.errors import UsageError
 from hvdgluon.storage import atomic
@@ -15,14 +16,16 @@ MANIFEST, WEIGHTS, STATE = "manifest.json", "weights.params", "state.npz"
 _NUMBERED = re.compile(r"checkpoint-(\d{6,})")
 _LATEST = "latest"
 _LONGEST_SAVE_SECONDS = 24 * 3600
-_LONGEST_MANIFEST = 1 << 16
+
+Writers = Mapping[str, Callable[[IO[bytes]], None]]
+Files = Mapping[str, IO[bytes]]
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike) -> None:
         self._path = Path(path).expanduser().absolute()
 
-    def write(self, files: Mapping[str, bytes], keep: int) -> None:
+    def write(self, files: Writers, keep: int) -> None:
         if (self._path / MANIFEST).exists() or self._path.is_file():
             raise UsageError(f"{self._path} is in use. Save to a folder that holds checkpoints.")
         try:
@@ -36,12 +39,12 @@ class Folder:
                 "are intact. Make room there, or choose another folder."
             ) from None
 
-    def read(self) -> tuple[str, dict[str, bytes]]:
+    def read(self, stack: ExitStack) -> tuple[str, Files]:
         """The newest checkpoint's name and files. The folder may also be one checkpoint itself."""
         # A copy may have turned the link into a folder or a file, or left it out.
         parent = Folder(self._path.parent)
         if self._path.name == _LATEST and not self._numbered() and parent._numbered():
-            return parent.read()
+            return parent.read(stack)
         if self._path.is_file():
             raise UsageError(f"{self._path} is a file. Pass the folder given to save_checkpoint.")
         with self._locked(fcntl.LOCK_SH):
@@ -54,9 +57,7 @@ class Folder:
             else:
                 raise FileNotFoundError(f"There is no checkpoint in {self._path} yet.")
             names = [name for name in (MANIFEST, WEIGHTS, STATE) if (chosen / name).is_file()]
-            if MANIFEST not in names or (chosen / MANIFEST).stat().st_size > _LONGEST_MANIFEST:
-                return str(chosen), {}
-            return str(chosen), {name: (chosen / name).read_bytes() for name in names}
+            return str(chosen), {n: stack.enter_context(open(chosen / n, "rb")) for n in names}
 
     @contextmanager
     def _locked(self, kind: int) -> Iterator[bool]:
@@ -90,14 +91,15 @@ class Folder:
         with suppress(OSError):
             atomic.remove(folder.rename(atomic.unfinished_name(self._path)))
 
-    def _write(self, files: Mapping[str, bytes]) -> Path:
+    def _write(self, files: Writers) -> Path:
         taken = filter(None, map(_NUMBERED.fullmatch, os.listdir(self._path)))
         number = max((int(match[1]) for match in taken), default=0) + 1
         finished = self._path / f"checkpoint-{number:06d}"
         with atomic.replacing(finished) as folder:
             folder.mkdir()
-            for name, content in files.items():
-                (folder / name).write_bytes(content)
+            for name, write in files.items():
+                with open(folder / name, "wb") as file:
+                    write(file)
         return finished
 
     def _numbered(self) -> list[tuple[int, Path]]:

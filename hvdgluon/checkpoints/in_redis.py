@@ -1,7 +1,9 @@
 """Checkpoints in Redis: a bundle for each, and a list of the last few."""
 
-from collections.abc import Mapping
+import io
+from contextlib import ExitStack
 
+from hvdgluon.checkpoints.folder import Files, Writers
 from hvdgluon.trainers.asynchronous.in_redis import connect
 from kvstore.redis import bundles
 
@@ -24,9 +26,11 @@ class RedisCheckpoints:
         self._connection = connect(url)
         self._list = self._connection.key("checkpoints")
 
-    def write(self, files: Mapping[str, bytes], keep: int) -> None:
-        connection = self._connection
-        upload = bundles.upload(connection, None, files)
+    def write(self, files: Writers, keep: int) -> None:
+        connection, contents = self._connection, {name: io.BytesIO() for name in files}
+        for name, write in files.items():
+            write(contents[name])
+        upload = bundles.upload(connection, None, {n: c.getbuffer() for n, c in contents.items()})
         key = connection.key("checkpoint", upload.key.rpartition(":")[2])
         if not connection.script(_ADD, [upload.key, self._list, key], upload.fields):
             raise connection.lost("part of an upload")
@@ -34,7 +38,7 @@ class RedisCheckpoints:
         for old in connection.attempt(lambda: connection.client.lrange(self._list, int(keep), -1)):
             connection.script(_RETIRE, [self._list, old])
 
-    def read(self) -> tuple[str, dict[str, bytes]]:
+    def read(self, stack: ExitStack) -> tuple[str, Files]:
         connection, missing = self._connection, None
         while True:
             key = connection.attempt(lambda: connection.client.lindex(self._list, 0))
@@ -43,5 +47,6 @@ class RedisCheckpoints:
             if key == missing:  # so it was not just replaced by a newer one
                 raise connection.lost("the newest checkpoint")
             if bundle := bundles.download(connection, key):
-                return connection.label, {name: b"".join(c) for name, c in bundle.items.items()}
+                items = bundle.items
+                return connection.label, {n: io.BytesIO(b"".join(items.pop(n))) for n in [*items]}
             missing = key

@@ -98,15 +98,15 @@ class Group:
     def finish_queued_work(self) -> None:
         """Wait for the last step and for operators that communicate, so the engine is free."""
         background.finish()
-        self._finish_operators()
+        self.finish_operators()
 
     def free_the_headers(self) -> None:
         """Wait only for the work that would get in the way of an exchange of headers."""
         # Sums on asynchronous servers meet at ps-lite's one barrier.
         background.finish(None if self.backend.asynchronous else self)
-        self._finish_operators()
+        self.finish_operators()
 
-    def _finish_operators(self) -> None:
+    def finish_operators(self) -> None:
         if self.operator_sums.is_used and not background.is_running_here():
             self.operator_sums.finish()
 

@@ -55,6 +55,7 @@ class DropIn:
         replace(mx.kv, "create", self._create_store)
         # The class stays, because scripts and libraries test and subclass it. Instances change.
         replace(mx.gluon.Trainer, "__init__", self._build_trainer)
+        replace(mx.mod.module, "_update_params_on_kvstore", _update_module)
         replace(mx.gluon.contrib.nn.SyncBatchNorm, "hybrid_forward", _normalize_alone)
 
     def _create_store(self, create: Any, name: str = "local") -> Any:
@@ -112,6 +113,12 @@ class DropIn:
 
             return init
         return DropInHorovodTrainer if name == "DistributedTrainer" else getattr(hvd, name)
+
+
+def _update_module(*arguments: Any) -> None:
+    from hvdgluon.drop_in.store import update_module
+
+    update_module(*arguments)
 
 
 def _normalize_alone(forward: Any, layer: Any, operators: Any, *args: Any, **options: Any) -> Any:

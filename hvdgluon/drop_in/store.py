@@ -1,13 +1,15 @@
 """What `mx.kv.create("dist...")` returns under the drop-in runner."""
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import mxnet as mx
 from mxnet.ndarray import NDArray
 
-from hvdgluon.comm.job import init
+from hvdgluon.comm.job import current_job, init
 from hvdgluon.errors import UsageError
+from hvdgluon.horovod.optimizer import DistributedOptimizer, can_queue_sum, queue_sum
 from hvdgluon.tensors.rows import Rows, add_rows, read_rows
 from kvstore.native import local_store_handle, row_sparse
 
@@ -15,8 +17,8 @@ from kvstore.native import local_store_handle, row_sparse
 class Store(mx.kv.KVStore):
     """A local store on each rank, which is given the sum of all ranks' pushes.
 
-    gluon.Trainer never pushes to it. This plain way serves Module scripts, subclasses of
-    gluon.Trainer and scripts that push by hand.
+    gluon.Trainer never pushes to it. It serves Module scripts, subclasses of gluon.Trainer and
+    scripts that push by hand.
     """
 
     def __init__(self, name: str) -> None:
@@ -24,6 +26,8 @@ class Store(mx.kv.KVStore):
         self._name = name.lower()
         self.is_asynchronous = "async" in self._name
         self.compression_params: dict[str, Any] | None = None
+        self._pushed: list[tuple[Any, NDArray, NDArray]] | None = None
+        """With an optimizer: each key of the present push, its gradient, and its weight."""
         self._job = init(kvstore="dist_async" if self.is_asynchronous else "dist_sync")
         if self.is_asynchronous and self._job.backend == "horovod":
             raise UsageError(
@@ -55,7 +59,22 @@ class Store(mx.kv.KVStore):
         self.pull(key, out, priority)
 
     def push(self, key: Any, value: Any, priority: int = 0) -> None:
-        super().push(key, _each_key(key, value, self._sum), priority)
+        if self.is_asynchronous or self.compression_params:
+            feature = self._name if self.is_asynchronous else "gradient compression"
+            raise UsageError(
+                f"Under --drop-in, {feature} works only through gluon.Trainer itself, and this "
+                "script pushes to the store. Launch it with --stock-servers instead of --drop-in."
+            )
+        keys, values = (key, value) if isinstance(key, list | tuple) else ([key], [value])
+        own = _each_key(keys, values, _add_up)
+        if self._pushed is None:
+            super().push(keys, _summed(keys, own), priority)
+            return
+        super().push(keys, own, priority)
+        pushed, self._pushed = self._pushed, []
+        updater = copy.copy(self._updater)
+        updater.optimizer, updater.aggregate_updates = _Summing(updater.optimizer), True
+        updater(*map(list, zip(*pushed, strict=True)))
 
     def pushpull(self, key: Any, value: Any, out: Any = None, priority: int = 0) -> None:
         self.push(key, value, priority)
@@ -66,7 +85,12 @@ class Store(mx.kv.KVStore):
 
     def set_optimizer(self, optimizer: mx.optimizer.Optimizer) -> None:
         """Each rank runs the optimizer itself, so later changes to it count."""
-        self._set_updater(mx.optimizer.get_updater(optimizer))
+        self._set_updater(lambda *parts: self._pushed.append(parts))  # type: ignore[union-attr]
+        self._updater, self._pushed = mx.optimizer.get_updater(optimizer), []
+
+    def _set_updater(self, updater: Any) -> None:
+        super()._set_updater(updater)
+        self._pushed = None
 
     def _barrier(self) -> None:
         self._job.barrier()
@@ -74,18 +98,45 @@ class Store(mx.kv.KVStore):
     def _send_command_to_servers(self, head: int, body: str) -> None:
         raise UsageError("Under --drop-in, a script cannot send commands to the servers.")
 
-    def _sum(self, parts: list[NDArray]) -> NDArray:
-        if self.is_asynchronous or self.compression_params:
-            feature = self._name if self.is_asynchronous else "gradient compression"
-            raise UsageError(
-                f"Under --drop-in, {feature} works only through gluon.Trainer itself, and this "
-                "script pushes to the store. Launch it with --stock-servers instead of --drop-in."
-            )
-        first, *others = (part.as_nd_ndarray().as_in_context(mx.cpu()) for part in parts)
-        if first.stype != "row_sparse":
-            return self._job.allreduce(sum(others, first)).tostype(first.stype)
-        everyone = self._job.allgather([tuple(read_rows(part)) for part in (first, *others)])
-        return row_sparse(*add_rows([Rows(*rows) for own in everyone for rows in own]), first.shape)
+
+class _Summing(DistributedOptimizer):
+    _averages = False
+
+    def _sum(self, keys: Sequence[Any], gradients: Any, factor: float) -> Sequence[NDArray]:
+        return _summed(keys, gradients)
+
+
+def update_module(
+    update: Any, weights: Sequence[Any], gradients: Sequence[Any], store: Any, names: Sequence[str]
+) -> None:
+    """In place of Module's one push and pull for each parameter."""
+    if not isinstance(store, Store):
+        update(weights, gradients, store, names)
+    elif trained := [place for place, own in enumerate(gradients) if own[0] is not None]:
+        keys = [names[place] for place in trained]
+        store.pushpull(keys, [gradients[p] for p in trained], [weights[p] for p in trained])
+
+
+def _add_up(parts: list[NDArray]) -> NDArray:
+    first, *others = (part.as_nd_ndarray().as_in_context(mx.cpu()) for part in parts)
+    return sum(others, first)
+
+
+def _summed(keys: Sequence[Any], own: Sequence[NDArray]) -> list[NDArray]:
+    """New arrays, with the sums over the ranks."""
+    if not can_queue_sum(own):
+        return list(map(_sum_now, own))
+    with mx.autograd.pause():
+        copies = [array.copy() for array in own]
+    queue_sum(keys, copies)
+    return copies
+
+
+def _sum_now(array: NDArray) -> NDArray:
+    if array.stype != "row_sparse":
+        return current_job().allreduce(array).tostype(array.stype)
+    everyone = current_job().allgather(tuple(read_rows(array)))
+    return row_sparse(*add_rows([Rows(*rows) for rows in everyone]), array.shape)
 
 
 def _each_key(key: Any, value: Any, combine: Callable[[list[NDArray]], NDArray]) -> Any:

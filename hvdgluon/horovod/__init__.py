@@ -10,7 +10,6 @@ from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
-import mxnet as mx
 import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
@@ -36,6 +35,7 @@ from hvdgluon.horovod.collectives import (
     grouped_reducescatter,
     reducescatter,
 )
+from hvdgluon.horovod.optimizer import DistributedOptimizer
 from hvdgluon.stock import StockCompatibleTrainer
 from hvdgluon.storage.codec import Labelled
 from hvdgluon.tensors.parameters import AroundDeferredInit
@@ -43,7 +43,6 @@ from hvdgluon.trainers.broadcast import copy_parameters
 from hvdgluon.trainers.replicas import copy_from_root
 from hvdgluon.trainers.synchronous.conventions import (
     HorovodTrainer,
-    check_whole_job,
 )
 from kvstore import commands
 
@@ -219,48 +218,6 @@ class DistributedTrainer(StockCompatibleTrainer, HorovodTrainer):
         self._compression = given.get("compression") or Compression.none
         self._prefix, self._num_groups = given.get("prefix") or "", given.get("num_groups", 0)
         self._process_set = global_process_set
-
-
-class DistributedOptimizer(mx.optimizer.Optimizer):
-    """Averages each gradient over the ranks, and hands it to `optimizer`. For Module scripts."""
-
-    def __init__(
-        self,
-        optimizer: mx.optimizer.Optimizer,
-        gradient_predivide_factor: float = 1.0,
-        num_groups: int = 0,
-        process_set: Any = global_process_set,
-    ) -> None:
-        check_whole_job(process_set)
-        self._optimizer = optimizer
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_optimizer":  # asked for while a copy is being built
-            raise AttributeError(name)
-        return getattr(self._optimizer, name)
-
-    def create_state(self, index: int, weight: NDArray) -> Any:
-        return self._optimizer.create_state(index, weight)
-
-    def create_state_multi_precision(self, index: int, weight: NDArray) -> Any:
-        return self._optimizer.create_state_multi_precision(index, weight)
-
-    def update(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        grouped_allreduce_(grad if isinstance(grad, list | tuple) else [grad])
-        self._optimizer.update(index, weight, grad, state)
-
-    def update_multi_precision(self, index: Any, weight: Any, grad: Any, state: Any) -> None:
-        grouped_allreduce_(grad if isinstance(grad, list | tuple) else [grad])
-        self._optimizer.update_multi_precision(index, weight, grad, state)
-
-    def set_learning_rate(self, lr: float) -> None:
-        self._optimizer.set_learning_rate(lr)
-
-    def set_lr_mult(self, args_lr_mult: dict[Any, float]) -> None:
-        self._optimizer.set_lr_mult(args_lr_mult)
-
-    def set_wd_mult(self, args_wd_mult: dict[Any, float]) -> None:
-        self._optimizer.set_wd_mult(args_wd_mult)
 
 
 class NoneCompressor:

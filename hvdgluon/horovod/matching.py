@@ -3,6 +3,8 @@
 A call begins a round, in which the ranks tell each other their new names. A name that all have told
 is carried out. Usually that is the call's own. If not, the call returns an array that MXNet's
 engine holds, and a thread goes on with the rounds until this rank has no open call left.
+
+Sums of gradients always go to that thread. Those that one round finds ready travel as one buffer.
 """
 
 import functools
@@ -10,7 +12,7 @@ import itertools
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,6 +27,7 @@ from hvdgluon.comm.headers import by_rank
 from hvdgluon.comm.job import current_group
 from hvdgluon.errors import JobError
 from hvdgluon.storage import codec
+from hvdgluon.tensors.addends import HeldAddends
 from hvdgluon.tensors.holds import Hold, alias
 
 _CALL = "a Horovod call"
@@ -32,13 +35,19 @@ _STALL_SECONDS = 60  # after which Horovod reports one
 _PAUSE_SECONDS = 0.002
 
 
-@dataclass
+@dataclass(eq=False)
 class _Request:
     name: str
     form: str
     """What all ranks must agree on."""
-    work: Callable[[Group], Any]
+    work: Callable[[Group], Any] | None = None
+    addends: HeldAddends | None = None
+    """In place of `work`."""
     result: Future = field(default_factory=Future)
+
+    @property
+    def is_ready(self) -> bool:
+        return self.addends is None or self.addends.hold.has_started
 
 
 class Matcher:
@@ -52,6 +61,7 @@ class Matcher:
         self._told: dict[str, list[deque[str]]]
         self._told = defaultdict(lambda: [deque() for _ in range(group.size)])
         self._heard_at = 0.0
+        self._flat = np.zeros(0, np.float32)
 
     def read(self, tensor: NDArray) -> np.ndarray:
         if not self._has_thread:
@@ -81,6 +91,16 @@ class Matcher:
 
         result.add_done_callback(write)
 
+    def queue_sum(self, name: str, addends: HeldAddends) -> None:
+        """It returns at once."""
+        request = _Request(name, f"sum of {addends.sizes} values", addends=addends)
+        request.result.add_done_callback(lambda result: addends.hold.release(result.exception()))
+        with self._lock:
+            self._new.append(request)
+            had_thread, self._has_thread = self._has_thread, True
+        if not had_thread:
+            background.start(self._run_rounds, self._group, self._fail)
+
     def _submit(self, name: str | None, form: str, work: Callable[[Group], Any]) -> Future:
         request = _Request(name or f"unnamed call {next(self._unnamed)}", form, work)
         with self._lock:
@@ -90,7 +110,7 @@ class Matcher:
         self._run_round()
         if not request.result.done():
             self._has_thread = True
-            background.start(self._run_rounds, self._group)
+            background.start(self._run_rounds, self._group, self._fail)
         return request.result
 
     def _run_rounds(self) -> None:
@@ -99,29 +119,37 @@ class Matcher:
                 self._has_thread = bool(self._new or self._open)
                 if not self._has_thread:
                     return
-            time.sleep(_PAUSE_SECONDS)
+            if self._open and not any(request.is_ready for request in self._new):
+                time.sleep(_PAUSE_SECONDS)
+            elif not self._open and (addends := self._new[0].addends):
+                addends.hold.wait()
             self._run_round()
 
     def _run_round(self) -> None:
         with self._lock:
-            new, self._new = self._new, []
+            new = [request for request in self._new if request.is_ready]
+            self._new = [request for request in self._new if request not in new]
         for request in new:
             self._open[request.name].append(request)
         try:
             self._exchange(new)
         except BaseException as error:
-            with self._lock:
-                failed = [*itertools.chain(*self._open.values()), *self._new]
-                self._new, self._has_thread = [], False
-                self._open.clear()
-                self._told.clear()
-            for request in failed:
-                request.result.set_exception(error)
+            self._fail(error)
             raise
+
+    def _fail(self, error: BaseException) -> None:
+        with self._lock:
+            failed = [*itertools.chain(*self._open.values()), *self._new]
+            self._new, self._has_thread = [], False
+            self._open.clear()
+            self._told.clear()
+        for request in failed:
+            if not request.result.done():
+                request.result.set_exception(error)
 
     def _exchange(self, new: list[_Request]) -> None:
         limit = min(_STALL_SECONDS, self._group.watchdog.timeout)
-        has_stalled = not new and time.monotonic() > self._heard_at + limit
+        has_stalled = not (new or self._new) and time.monotonic() > self._heard_at + limit
         own = [(request.name, request.form) for request in new], has_stalled
         everyone = self._group.allgather(own, _CALL)
         for rank, (told, _) in enumerate(everyone):
@@ -135,26 +163,43 @@ class Matcher:
                 f"The ranks wait for Horovod calls of different names ({by_rank(names)}). Give a "
                 "call the same name on every rank."
             )
+        matched = []
         for name, forms in list(self._told.items()):
-            while all(forms):
-                self._carry_out(name, [queue.popleft() for queue in forms])
+            for request in itertools.islice(self._open.get(name, ()), min(map(len, forms))):
+                matched.append((request, [queue.popleft() for queue in forms]))
             if not any(forms):
                 del self._told[name]
+        self._carry_out([request for request, forms in matched if _agrees(request, forms)])
+        for request, _ in matched:
+            self._open[request.name].popleft()
+            if not self._open[request.name]:
+                del self._open[request.name]
 
-    def _carry_out(self, name: str, forms: list[str]) -> None:
-        request = self._open[name][0]
-        if len(set(forms)) == 1:
-            request.result.set_result(request.work(self._group))
-        else:
-            request.result.set_exception(
-                JobError(
-                    f"The ranks disagree about {name!r}: {by_rank(dict(enumerate(forms)))}. Use "
-                    "allgather_object() or broadcast_object() for arrays that differ."
-                )
+    def _carry_out(self, requests: Sequence[_Request]) -> None:
+        sums = [request.addends for request in requests if request.addends]
+        edges = [0, *itertools.accumulate(sum(addends.sizes) for addends in sums)]
+        if edges[-1] > len(self._flat):
+            self._flat = np.empty(edges[-1], np.float32)
+        parts = [self._flat[start:stop] for start, stop in itertools.pairwise(edges)]
+        for addends, part in zip(sums, parts, strict=True):
+            addends.copy_to(part)
+        self._group.sum_in_place(self._flat[: edges[-1]], _CALL)
+        for addends, part in zip(sums, parts, strict=True):
+            addends.take_sum(part)
+        for request in requests:
+            request.result.set_result(request.work and request.work(self._group))
+
+
+def _agrees(request: _Request, forms: list[str]) -> bool:
+    """If not, the request fails."""
+    if len(set(forms)) > 1:
+        request.result.set_exception(
+            JobError(
+                f"The ranks disagree about {request.name!r}: {by_rank(dict(enumerate(forms)))}. "
+                "Use allgather_object() or broadcast_object() for arrays that differ."
             )
-        self._open[name].popleft()
-        if not self._open[name]:
-            del self._open[name]
+        )
+    return len(set(forms)) == 1
 
 
 @functools.cache

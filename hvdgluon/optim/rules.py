@@ -97,7 +97,7 @@ class Rules:
         """Count an update of these parameters, given in order, and fill `rates` and `decays`."""
         optimizer = self._optimizer
         optimizer.rescale_grad = scale
-        rule = self._rule()
+        rule = self.rule()
         if (current := multipliers(optimizer, len(self.rates))) != self._multipliers:
             self._multipliers = current
             self._lr_mults, self._wd_mults = np.array(current, np.float64).T
@@ -132,7 +132,7 @@ class Rules:
         t = steps.pop() if len(steps) == 1 else np.array([counts.get(i, 1) for i in indices])
         return (1 - optimizer.beta2**t) ** 0.5 / (1 - optimizer.beta1**t)
 
-    def _rule(self) -> Rule:
+    def rule(self) -> Rule:
         o = self._optimizer
         common = (o.rescale_grad, _bound(o.clip_gradient))
         if isinstance(o, built_in.Adam):

@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from hvdgluon.errors import UsageError
+from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.storage import codec
 
 _MANIFEST = "manifest.json"
@@ -15,9 +15,9 @@ _MANIFEST = "manifest.json"
 Flattened = tuple[dict[str, Any], dict[str, np.ndarray]]
 
 
-def flatten(content: dict[str, Any]) -> Flattened:
-    """A copy that later changes to `content` do not reach."""
-    arrays: dict[str, np.ndarray] = {}
+def flatten(content: dict[str, Any], copies: bool = False) -> Flattened:
+    """Unless it `copies`, the arrays are read one by one while they are written."""
+    arrays = {} if copies else codec.Uncopied()
     return {name: codec.flatten(value, arrays, name) for name, value in content.items()}, arrays
 
 
@@ -28,7 +28,7 @@ def write(file: IO[bytes], kind: str, version: int, content: Flattened) -> None:
         archive.writestr(_MANIFEST, json.dumps(manifest, indent=1, allow_nan=False))
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array, allow_pickle=False)
+                np.save(member, codec.values_of(array), allow_pickle=False)
 
 
 def read(file: IO[bytes], kind: str, newest: int, label: str) -> tuple[dict[str, Any], int]:
@@ -39,17 +39,24 @@ def read(file: IO[bytes], kind: str, newest: int, label: str) -> tuple[dict[str,
             if manifest["kind"] != kind:
                 raise UsageError(f"{label} holds {manifest['kind']}, not {kind}.")
             check_version(manifest["format"], newest, label)
-            arrays = {}
-            for name in archive.namelist():
-                if name.endswith(".npy"):
-                    with archive.open(name) as member:
-                        arrays[name[:-4]] = np.lib.format.read_array(member, allow_pickle=False)
-                        member.read()  # the checksum is tested at the member's end
-        return codec.unflatten(manifest["content"], arrays), manifest["format"]
-    except UsageError:
+            return codec.unflatten(manifest["content"], _Members(archive)), manifest["format"]
+    except HvdgluonError:
         raise
     except Exception as error:  # a damaged zip fails in a dozen ways
         raise UsageError(f"{label} is damaged ({error}). Use an earlier copy.") from None
+
+
+class _Members(dict[str, np.ndarray]):
+    """Each array is read when it is asked for, and not kept."""
+
+    def __init__(self, archive: zipfile.ZipFile) -> None:
+        self._archive = archive
+
+    def __missing__(self, name: str) -> np.ndarray:
+        with self._archive.open(f"{name}.npy") as member:
+            array = np.lib.format.read_array(member, allow_pickle=False)
+            member.read()  # the checksum is tested at the member's end
+        return array
 
 
 def check_version(found: int, newest: int, label: str) -> None:

@@ -31,6 +31,14 @@ def read(array: mx.nd.NDArray) -> np.ndarray:
     return array.asnumpy()
 
 
+class Uncopied(dict[str, Any]):
+    """For `flatten`, which then leaves the arrays as they are. `values_of` reads one."""
+
+
+def values_of(array: np.ndarray | mx.nd.NDArray) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else read(array)
+
+
 def flatten(value: Any, arrays: dict[str, np.ndarray], path: str = "value") -> Any:
     """The JSON form of `value`. Its arrays go into `arrays`, named after their place in it.
 
@@ -61,7 +69,7 @@ def _flatten_array(value: Any, arrays: dict[str, np.ndarray], path: str) -> dict
     if name in arrays:
         name += f".{len(arrays)}"
     if isinstance(value, mx.nd.NDArray):
-        arrays[name] = read(value)
+        arrays[name] = value if isinstance(arrays, Uncopied) else read(value)
         kind = {"numpy_mode": "yes"} if isinstance(value, mx.np.ndarray) else {}
         return {"$": "ndarray", "array": name, "stype": value.stype, **kind}
     if isinstance(value, bytes):
@@ -69,7 +77,7 @@ def _flatten_array(value: Any, arrays: dict[str, np.ndarray], path: str) -> dict
         return {"$": "bytes", "array": name}
     if value.dtype.kind in "OV":
         raise _unsupported(path, f"NumPy array of dtype {value.dtype}")
-    arrays[name] = np.array(value)
+    arrays[name] = np.array(value, copy=not isinstance(arrays, Uncopied))
     return {"$": "numpy" if isinstance(value, np.ndarray) else "scalar", "array": name}
 
 

@@ -50,6 +50,13 @@ def _call_each(function: Any, handles: ctypes.Array, results: ctypes.Array | Non
             check_call(function(ctypes.c_void_p(handle), result))
 
 
+def addresses_of(held: Sequence[NDArray]) -> list[int]:
+    """Of the values of CPU arrays in the default layout, without a wait."""
+    addresses = (ctypes.c_void_p * len(held))()
+    _call_each(_LIB.MXNDArrayGetData, handles_of(held), addresses)
+    return list(addresses)
+
+
 class NetWeights:
     """The arrays that some parameters have now. Make a new one when Gluon replaces them."""
 

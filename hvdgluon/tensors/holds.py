@@ -82,7 +82,7 @@ class Hold:
 
     def to_default_layout(self) -> None:
         """Once it has started. Then the arrays' addresses can be asked for without a wait."""
-        kernel.required().reorder_each(REORDER, self._writes, len(self._writes))
+        _reorder_each(self._writes)
 
     def start(self, completion: int) -> None:
         self.started_at = time.perf_counter()
@@ -136,7 +136,7 @@ class HeldWeights(NetWeights):
     """For the thread, while a hold has them."""
 
     def addresses(self) -> ctypes.Array:
-        kernel.required().reorder_each(REORDER, self._all, len(self._all))
+        _reorder_each(self._all)
         return self._find_addresses()
 
     def note_written(self) -> None:
@@ -147,6 +147,14 @@ class HeldWeights(NetWeights):
 
     def _copy(self, values: NDArray, weight: NDArray) -> None:
         overwrite(weight, values)
+
+
+def _reorder_each(handles: ctypes.Array) -> None:
+    if library := kernel.library():
+        library.reorder_each(REORDER, handles, len(handles))
+    elif REORDER:
+        for handle in handles:
+            REORDER(_Pointer.from_address(handle))
 
 
 def _chunk_of(array: NDArray) -> _Pointer:

@@ -58,6 +58,15 @@ def count_update(optimizer: Optimizer, indices: Iterable[int]) -> None:
     optimizer.num_update = max(optimizer.num_update, *advanced.values())
 
 
+def count_and_rates(optimizer: Optimizer, keys: Sequence[Any]) -> tuple[list[float], list[float]]:
+    """Count an update in the optimizer's own order. Returns each key's rate and decay."""
+    rates, group = [], max(optimizer.aggregate_num, 1)
+    for start in range(0, len(keys), group):
+        optimizer._update_count(keys[start : start + group])
+        rates += optimizer._get_lrs(keys[start : start + group])
+    return rates, optimizer._get_wds(keys)
+
+
 def gradient_scale(trainer: Trainer) -> float:
     """The user's rescale_grad, divided by the loss scale inside amp.scale_loss."""
     return trainer._scale

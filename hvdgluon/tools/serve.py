@@ -5,7 +5,8 @@ import time
 from contextlib import suppress
 
 from hvdgluon.checkpoints import files
-from hvdgluon.checkpoints.api import Target, open_target
+from hvdgluon.checkpoints.api import Target, open_target, read_checkpoint
+from hvdgluon.comm.job import solo_group
 from hvdgluon.errors import UsageError
 from hvdgluon.optim.state import Snapshot, num_update_of
 from hvdgluon.optim.stored import Named, by_index, to_stored
@@ -72,17 +73,16 @@ def _save(target: Target, described: Description, state: Snapshot) -> None:
     )
     stored = {"ranks": 1, "loader": [None], "generators": [], "extra": None, "served": described}
     stored |= {"optimizer": to_stored(state, named), "trainer": trainer}
-    weights = files.weights_from({described["places"][i]: state["weights"][i] for i in order})
+    weights = {described["places"][i]: state["weights"][i].view for i in order}
     packed = files.pack(weights, archive.flatten(stored))
     open_target(target).write(packed, _KEPT)
 
 
 def _load(target: Target) -> tuple[Description, Snapshot] | None:
     try:
-        label, found = open_target(target).read()
+        label, state = read_checkpoint(target, solo_group())
     except FileNotFoundError:
         return None
-    state = files.unpack(label, files.verify(label, found))
     if (described := state.get("served")) is None:
         raise UsageError(f"Another program saved {label}. Choose another --checkpoint.")
     entries = dict(zip(described["order"], state["optimizer"]["parameters"], strict=True))

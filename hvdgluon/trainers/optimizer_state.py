@@ -6,12 +6,12 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
-import mxnet as mx
+import numpy as np
 from mxnet.gluon import Parameter, Trainer
 
 from hvdgluon.errors import UsageError
 from hvdgluon.optim import attributes, settings
-from hvdgluon.optim.state import Snapshot, States, copy_state
+from hvdgluon.optim.state import Snapshot, States
 from hvdgluon.optim.stored import Named, by_index, to_stored
 from hvdgluon.storage import codec
 from hvdgluon.tensors import optimizers
@@ -106,8 +106,8 @@ class OptimizerState:
         optimizers.set_update_counts(self._trainer.optimizer, by_index(entries, "updates"))
         settings.catch_up_scheduler(self._trainer.optimizer)
         if saved["has_arrays"]:
-            self.loaded = copy_state(by_index(entries, "state"), mx.cpu())
-            self.loaded_checksum = _checksum(by_index(entries, "state"))
+            self.loaded = by_index(entries, "state")
+            self.loaded_checksum = _checksum(self.loaded)
 
     def resumed_settings(
         self, saved: dict[str, Any], stored: Sequence[dict[str, Any]]
@@ -167,9 +167,10 @@ def _shape(parameter: Parameter) -> list[int] | None:
 
 
 def _checksum(states: States) -> int:
-    checksum = 1
-    for index in sorted(states):
-        checksum = zlib.crc32(codec.to_bytes(states[index]), checksum)
+    arrays = codec.Uncopied()
+    checksum = zlib.crc32(repr(codec.flatten(sorted(states.items()), arrays)).encode(), 1)
+    for array in arrays.values():
+        checksum = zlib.crc32(np.ascontiguousarray(codec.values_of(array)).data, checksum)
     return checksum
 
 

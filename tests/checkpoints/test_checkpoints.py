@@ -125,11 +125,18 @@ def test_only_the_last_few_are_kept_and_any_of_them_loads(tmp_path):
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_checkpoint(tmp_path):
     """Each child dies just before the save's next file operation, until one gets through."""
     script = """
-import itertools, os, signal, sys
+import contextlib, itertools, os, signal, sys
 from hvdgluon.checkpoints.folder import Folder
 
 def files(number):
-    return {name: bytes([number]) * 1000 for name in ("weights.params", "manifest.json")}
+    write = lambda file: file.write(bytes([number]) * 1000)
+    return dict.fromkeys(("weights.params", "manifest.json"), write)
+
+def found(folder):
+    with contextlib.ExitStack() as stack:
+        weights, manifest = (file.read() for file in folder.read(stack)[1].values())
+    assert weights == manifest == weights[:1] * 1000
+    return weights[0]
 
 for point in itertools.count():
     folder = Folder(f"{sys.argv[1]}/{point}")
@@ -140,8 +147,7 @@ for point in itertools.count():
         folder.write(files(2), keep=1)
         os._exit(0)
     killed = os.waitpid(child, 0)[1]
-    assert folder.read()[1] in (files(1), files(2))
-    print(folder.read()[1] == files(2), bool(killed))
+    print(found(folder) == 2, bool(killed))
     folder.write(files(3), keep=1)
     assert len(os.listdir(f"{sys.argv[1]}/{point}")) == 2
     if not killed:

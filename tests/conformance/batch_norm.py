@@ -16,13 +16,13 @@ from mxnet.gluon import nn
 from mxnet.gluon.contrib.nn import SyncBatchNorm
 
 import hvdgluon as hg
-from hvdgluon.tensors.channels import Channels
+from hvdgluon.comm.job import current_group
+from hvdgluon.trainers.batch_norm.operator import BatchNormPass
 
 from .world import CHECKS, CLASSES, PARITY, backward, batches, several_ranks, weights
 
 IMAGE = (2, 5, 5)
 WIDTH = 16  # from which oneDNN uses its blocked layout
-HAS_BLOCKED_LAYOUTS = "avx2" in Path("/proc/cpuinfo").read_text()
 SGD = ("sgd", {"learning_rate": 0.05, "momentum": 0.9})
 
 
@@ -139,17 +139,22 @@ def batch_norm_in_any_layout(world):
     return fit(world, net, batches([12], IMAGE))
 
 
-@CHECKS.add(when=lambda setting: several_ranks(setting) and HAS_BLOCKED_LAYOUTS)
-def batch_norm_takes_blocks_as_they_are(world):
+@CHECKS.add(when=lambda setting: several_ranks(setting) and "HVDGLUON_FUSED" not in setting.env)
+def batch_norm_runs_in_c_with_one_exchange_each_way(world):
     net = sequence(conv(2), nn.BatchNorm(in_channels=WIDTH), conv())
     hg.sync_batch_norm(world.initialize(net))
-    seen, original = [], Channels.of
-    with mock.patch.object(Channels, "of", lambda x, *a: seen.append(x.ndim) or original(x, *a)):
+    with mock.patch.object(BatchNormPass, "__init__", side_effect=AssertionError):
         with autograd.record():
             y = net(nd.ones((2, *IMAGE)))
         y.backward()
+        exchange = current_group().header_exchange
         nd.waitall()
-    assert seen == [5, 5]
+        with mock.patch.object(exchange, "exchange", wraps=exchange.exchange) as spy:
+            with autograd.record():
+                y = net(nd.ones((2, *IMAGE)))
+            y.backward()
+            nd.waitall()
+    assert spy.call_count == (0 if current_group().is_in_shared_memory else 2)
 
 
 @CHECKS.add(when=several_ranks)
@@ -266,18 +271,18 @@ def batch_norm_takes_sparse_arrays(world):
     values, heads = np.random.RandomState(0).randn(2, 12, 5).astype("float32").clip(0)
     values[::3] = heads[1::3] = 0
 
-    def results(layer, values, heads, stype, is_hybrid):
+    def results(layer, values, heads, stype, is_hybrid, gradient):
         layer.initialize()
         layer.hybridize(is_hybrid)
         x = nd.array(values).tostype(stype)
-        x.attach_grad(stype="default")
+        x.attach_grad(stype=stype if gradient else "default")
         with autograd.record():
             y = layer(x)
         y.backward(nd.array(heads).tostype(stype))
         return [y.asnumpy(), x.grad.asnumpy()]
 
-    for kind in itertools.product(("csr", "row_sparse"), (False, True)):
-        expected = world.share(results(nn.BatchNorm(), values, heads, *kind))
+    for kind in itertools.product(("csr", "row_sparse"), (False, True), (False, True)):
+        expected = world.share(results(nn.BatchNorm(), values, heads, *kind[:2], False))
         ours = results(hg.sync_batch_norm(nn.BatchNorm()), *world.share([values, heads]), *kind)
         np.testing.assert_allclose(ours, expected, atol=1e-5, err_msg=str(kind))
 

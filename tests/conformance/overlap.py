@@ -8,11 +8,14 @@ from contextlib import contextmanager
 import mxnet as mx
 import numpy as np
 import pytest
-from mxnet import autograd, nd
+from mxnet import autograd, gluon, nd
+from mxnet.contrib import amp
+from mxnet.contrib.amp.loss_scaler import LossScaler
 from mxnet.gluon import nn
 
 from hvdgluon.trainers.synchronous.overlap import schedule
 
+from .optimizers import Relative
 from .world import ADAM, CHECKS, CLASSES, FEATURES, LOSS, PARITY, SGD, batches, mlp, weights
 
 GATE = threading.Event()
@@ -36,9 +39,29 @@ class GateProperties(mx.operator.CustomOpProp):
         return Gate()
 
 
+@mx.optimizer.register
+class Remembering(mx.optimizer.Optimizer):
+    """A user's own, with state in arrays, a list and NumPy, in its attributes too."""
+
+    def __init__(self, **arguments):
+        super().__init__(**arguments)
+        self.indices, self.calls, self.mean = [], np.zeros(1), nd.zeros(1)
+
+    def create_state(self, index, weight):
+        return {"velocity": nd.zeros_like(weight)}
+
+    def update(self, index, weight, grad, state):
+        self._update_count(index)
+        self.indices.append(index)
+        self.calls += 1
+        self.mean += 0.01 * self.rescale_grad * grad.mean()
+        state["velocity"] = 0.5 * state["velocity"] + grad * self.rescale_grad
+        rate = self._get_lr(index) * (1 + 1 / len(self.indices) + 1 / self.calls.item())
+        weight -= rate * (state["velocity"] + self.mean)
+
+
 def queues(setting):
-    is_plain = "HVDGLUON_FUSED" in setting.env and not setting.lab_hosts
-    return setting.env.get("HVDGLUON_OVERLAP") == "1" and not is_plain
+    return setting.env.get("HVDGLUON_OVERLAP") == "1"
 
 
 @contextmanager
@@ -102,6 +125,8 @@ for name, optimizer, extra in [
     ("sgd", SGD, {}),
     ("adam", ADAM, {}),
     ("clipped", SGD, {"clip_norm": 0.1}),
+    ("nadam", ("nadam", ADAM[1]), {}),
+    ("own", ("remembering", {"learning_rate": 0.1}), {}),
 ]:
     PARITY.add(
         lambda world, optimizer=optimizer, extra=extra: skip_and_edits(world, optimizer, **extra),
@@ -114,11 +139,63 @@ def on_device(setting):
     return "HVDGLUON_CPU_AS_DEVICE" in setting.env
 
 
-PARITY.add(
-    lambda world: skip_and_edits(world, ("nadam", ADAM[1])),
-    name="queued_skip_and_edits_nadam",
-    when=on_device,
-)
+@PARITY.add(when=queues)
+def queued_skip_of_an_optimizer_that_reads_arrays(world):
+    net = world.initialize(mlp())
+    with small_messages():
+        trainer = world.trainer(net, (Relative(learning_rate=0.5), None))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step, batch in enumerate(batches([12] * 5)):
+            if not (step == 2 and world.is_reference):
+                trainer.step(gated_backward(world, net, batch, np.nan if step == 2 else 1.0))
+        return weights(net)
+
+
+def with_table(world, optimizer, by_hand):
+    table = nn.Embedding(40, FEATURES, sparse_grad=True)
+    net = nn.HybridSequential()
+    net.add(table, mlp())
+    with small_messages():
+        trainer = world.trainer(world.initialize(net), optimizer)
+    for step, (_, y) in enumerate(batches([12] * 4)):
+        with held_backward(world) if step else small_messages():
+            count = gated_backward(world, net, ((y * 5 + np.arange(12) + step) % 40, y))
+            if by_hand:
+                trainer.allreduce_grads()
+                gradients = [p.grad() for p in net[1].collect_params().values()]
+                gluon.utils.clip_global_norm(gradients, 0.5, check_isfinite=False)
+                trainer.update(count)
+            else:
+                trainer.step(count)
+        nd.waitall()
+    return weights(net)
+
+
+for name, optimizer in {"": SGD, "_unfused": ("ftrl", {})}.items():
+    for kind, by_hand in {"sum_clip_and_update": True, "sparse": False}.items():
+        PARITY.add(
+            lambda world, o=optimizer, by_hand=by_hand: with_table(world, o, by_hand),
+            name=f"queued_{kind}{name}",
+            when=queues,
+        )
+
+
+@PARITY.add(when=queues)
+def queued_steps_of_two_trainers_with_a_loss_scaler(world):
+    net = world.initialize(mlp())
+    trainer, other = world.trainer(net[1:]), world.trainer(net[0], ("sgd", {"learning_rate": 1e-6}))
+    trainer._amp_loss_scaler, trainer._amp_original_scale = LossScaler(), trainer._scale
+    for step, (x, y) in enumerate(map(world.share, batches())):
+        with held_backward(world) if step else small_messages():
+            with autograd.record():
+                loss = LOSS(nd.Custom(net(nd.array(x)), op_type="test_gate"), nd.array(y))
+                with amp.scale_loss(loss, trainer) as scaled:
+                    scaled.backward()
+            trainer.step(len(x))
+            other.step(len(x))
+        nd.waitall()
+    return weights(net)
 
 
 @PARITY.add(when=queues)

@@ -26,8 +26,20 @@ OPTIMIZERS = {
     "adadelta": {},
     "nadam": {"epsilon": [1e-2]},
     "dcasgd": {},
+    "own": {},
 }
 COMMON = {"wd": [0, 0.01], "clip_gradient": [None, 0.05], "rescale_grad": [1, 0.5]}
+
+
+@mx.optimizer.register
+class Own(mx.optimizer.Optimizer):
+    def create_state(self, index, weight):
+        return nd.zeros_like(weight)
+
+    def update(self, index, weight, grad, state):
+        self._update_count(index)
+        state[:] = 0.5 * state + self.rescale_grad * grad + self._get_wd(index) * weight
+        weight -= self._get_lr(index) * state
 
 
 class TwoHeads(gluon.Block):

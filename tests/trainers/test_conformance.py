@@ -101,6 +101,7 @@ AT_EVERY_SIZE = {
     *("queued_skip_and_edits_own", "queued_sum_clip_and_update"),
     "queued_step_after_a_failed_operator_changes_nothing",
     *("deferred_shapes_give_the_right_first_step", "batch_norm_in_resnet20"),
+    "batch_norm_runs_in_c_with_one_exchange_each_way",
 }
 
 
