@@ -9,9 +9,11 @@ import socket
 import tempfile
 import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
+
+from hvdgluon.launch.keeper import scratch_folder
 
 SOCKET_VARIABLE = "HVDGLUON_BENCH_SOCKET"
 _CHUNK_BYTES = 1 << 15
@@ -20,9 +22,12 @@ _CHUNK_BYTES = 1 << 15
 class Channel:
     """Pass it to `run_job`, and `close` it afterwards."""
 
-    def __init__(self) -> None:
-        self.folder = tempfile.TemporaryDirectory(prefix="hvdgluon-")
-        self.address = os.path.join(self.folder.name, "orders")
+    def __init__(self, scratch: str = "") -> None:
+        """`scratch` names the job's scratch folder, which its keepers delete if we are killed."""
+        self._held = ExitStack()
+        parent = self._held.enter_context(scratch_folder(scratch))
+        self.folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="", dir=parent))
+        self.address = os.path.join(self.folder, "orders")
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind(self.address)
         self.listener.listen(socket.SOMAXCONN)
@@ -49,7 +54,7 @@ class Channel:
         with suppress(OSError):
             self.listener.shutdown(socket.SHUT_RDWR)  # wakes a thread that waits in accept()
         self.listener.close()
-        self.folder.cleanup()
+        self._held.close()
 
 
 class Forwarder:

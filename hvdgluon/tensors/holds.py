@@ -43,8 +43,7 @@ _queued: dict[int, "Hold"] = {}
 class Hold:
     def __init__(self, writes: Sequence[NDArray], reads: Sequence[NDArray] = ()) -> None:
         self.arrays = [*writes, *reads]
-        # Views of one array share an engine variable, which an operation may name only once.
-        by_variable = {_chunk_of(array).value: array for array in writes}
+        by_variable = {variable_of(array): array for array in writes}  # it may name each once
         self._writes = handles_of(list(by_variable.values()))
         self.started_at = 0.0
         self.has_failed = False
@@ -109,6 +108,11 @@ def watch(arrays: Sequence[NDArray]) -> Hold:
     hold = Hold((), arrays)
     hold.release()
     return hold
+
+
+def variable_of(array: NDArray) -> int | None:
+    """Views of one array share their variable in the engine."""
+    return _chunk_of(array).value
 
 
 def alias(array: NDArray) -> NDArray:

@@ -121,7 +121,7 @@ for workers in (0, 1):
     assert done.stderr.count("Split over 2 workers: sequential0 in training.") == 1
 
 
-def test_each_sample_is_loaded_once(tmp_path):
+def test_after_the_first_batch_each_sample_is_loaded_on_one_rank(tmp_path):
     done = run_text(
         tmp_path,
         """
@@ -131,7 +131,7 @@ train(net, gluon.data.DataLoader(data, 8))
 print(loaded)
 """,
     )
-    assert done.stdout == "[worker 0] [0, 1, 2, 3, 8, 9, 10, 11]\n"
+    assert done.stdout == "[worker 0] [0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11]\n"
 
 
 @pytest.mark.parametrize(

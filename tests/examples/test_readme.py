@@ -33,7 +33,9 @@ def test_each_command_works(command, tmp_path):
     if command.startswith("hvdgluon check"):
         assert re.search(r"Two workers end \d\.\de-0[5-9] from its weights", output)
     elif command.startswith("hvdgluon compare"):
-        assert "Fastest: hvdgluon-" in output
+        # Beside other tests the cores may be too busy for a winner.
+        assert re.search(r"hvdgluon-shared: [\d.]+ ms a step", output)
+        assert re.search(r"Fastest: |No winner: ", output)
     elif "train.py" in command:
         assert output.count("loss 0.0000") == 1 and "Split over 2 workers: dense0" in output
     else:

@@ -16,6 +16,7 @@ from hvdgluon.errors import HvdgluonError, JobError
 from hvdgluon.launch import run_job
 from hvdgluon.launch.channel import Channel
 from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.keeper import SCRATCH_VARIABLE, scratch_name
 from hvdgluon.launch.trace.timeline import Trace
 from hvdgluon.tools.measure.connection import Message
 from hvdgluon.tools.measure.contenders import Contender, job_of
@@ -50,9 +51,9 @@ class LiveJob:
     ) -> None:
         """`timeout` is the seconds that an order may take."""
         self.contender, self._timeout = contender, timeout or math.inf
-        self.channel = Channel()
-        folder, env = Path(self.channel.folder.name), {**_WITHOUT_TIMEOUTS, **(env or {})}
-        spec = job_of(contender, command, folder, env, cluster)
+        env = {**_WITHOUT_TIMEOUTS, SCRATCH_VARIABLE: scratch_name(), **(env or {})}
+        self.channel = Channel(env[SCRATCH_VARIABLE])
+        spec = job_of(contender, command, Path(self.channel.folder), env, cluster)
         spec = replace(spec, grace_seconds=0, separate_hosts=separate_hosts)
         self._unread: dict[socket.socket, bytearray] = {}
         self._deadline = math.inf

@@ -12,6 +12,7 @@ from hvdgluon.optim.state import Snapshot, States, snapshot_of
 from hvdgluon.tensors.arrays import arrays_in
 from hvdgluon.tensors.rows import SparseGradients
 from hvdgluon.trainers.base import TrainerContext
+from hvdgluon.trainers.synchronous.overlap.stream import Stream, open_stream
 from hvdgluon.trainers.synchronous.reducers import Reducer
 from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
 from hvdgluon.trainers.synchronous.work.base import Plan, Work
@@ -31,11 +32,10 @@ class WorkerStrategy(UpdateStrategy):
         self.name = reducer.name + optimizer.suffix
         self.transfer = reducer.transfer
         self.optimizer = optimizer
-        self._reducer = reducer
+        self._reducer, self._stream = reducer, open_stream(context.group.backend, reducer)
 
-    @property
-    def reducer(self) -> Reducer:
-        return self._reducer
+    def summing(self) -> tuple[Reducer, Stream | None]:
+        return self._reducer, self._stream
 
     def begin(
         self, param_indices: Collection[int], updates: bool, may_send: bool

@@ -2,9 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
-from functools import cached_property
 
-from hvdgluon.comm import background
 from hvdgluon.comm.headers import Flag
 from hvdgluon.optim.state import Snapshot, States
 from hvdgluon.tensors.gradients import GradientBuffer
@@ -27,17 +25,9 @@ class UpdateStrategy(ABC):
     ) -> None:
         self.context, self.buffer, self.clip_norm = context, buffer, clip_norm
 
-    @property
     @abstractmethod
-    def reducer(self) -> Reducer: ...
-
-    @cached_property
-    def stream(self) -> Stream | None:
-        transfer = self.reducer.transfer
-        if not (messages := transfer.as_messages() if transfer else None):
-            return None
-        background.finish()  # all ranks must open their channels in one order
-        return Stream(self.context.group.backend, self.reducer, messages)
+    def summing(self) -> tuple[Reducer, Stream | None]:
+        """How the workers sum, and how a queued sum travels in parts if it can."""
 
     @abstractmethod
     def begin(

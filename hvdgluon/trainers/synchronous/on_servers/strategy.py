@@ -3,7 +3,6 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Collection
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,8 @@ from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.trainers import servers
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous.on_servers.work import Count, ServerUpdate
-from hvdgluon.trainers.synchronous.reducers import EngineReducer
+from hvdgluon.trainers.synchronous.overlap.stream import Stream, open_stream
+from hvdgluon.trainers.synchronous.reducers import EngineReducer, Reducer
 from hvdgluon.trainers.synchronous.strategy import UpdateStrategy
 from hvdgluon.trainers.synchronous.transfers import Peers, Uncompressed
 from hvdgluon.trainers.synchronous.work.base import Plan, Work
@@ -44,6 +44,7 @@ class ServerStrategy(UpdateStrategy):
     ) -> None:
         super().__init__(context, buffer, clip_norm)
         self._client = client
+        self._summing: tuple[Reducer, Stream | None] | None = None
         self._told: dict[str, Any] = {}
         self._servers_have_weights = False
 
@@ -65,12 +66,16 @@ class ServerStrategy(UpdateStrategy):
     @abstractmethod
     def _update(self, plan: Plan, weights: NetWeights, count: Count) -> bool: ...
 
-    @cached_property
-    def reducer(self) -> EngineReducer:
-        background.finish()  # all ranks must open their channels in one order
-        group, buffer = self.context.group, self.buffer
-        peers = Peers(group.backend, range(group.size), self.context.stats)
-        return EngineReducer(self.name, buffer, Uncompressed(peers, buffer.layout, buffer.flat))
+    def summing(self) -> tuple[Reducer, Stream | None]:
+        """Only allreduce_grads() needs these keys."""
+        if self._summing is None:
+            background.finish()  # all ranks must open their channels in one order
+            group, buffer = self.context.group, self.buffer
+            peers = Peers(group.backend, range(group.size), self.context.stats)
+            transfer = Uncompressed(peers, buffer.layout, buffer.flat)
+            reducer = EngineReducer(self.name, buffer, transfer)
+            self._summing = reducer, open_stream(group.backend, reducer)
+        return self._summing
 
     def begin(
         self, param_indices: Collection[int], updates: bool, may_send: bool

@@ -130,3 +130,8 @@ class Stream:
         """While the link is busy, so that little is left to do when backward ends."""
         for bucket in [b for b in self._unfilled if self._update.ready[b].has_started]:
             self._fill(bucket)
+
+
+def open_stream(backend: Backend, reducer: Reducer) -> Stream | None:
+    messages = reducer.transfer.as_messages() if reducer.transfer else None
+    return Stream(backend, reducer, messages) if messages else None

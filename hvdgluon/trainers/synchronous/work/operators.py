@@ -17,7 +17,8 @@ from mxnet.ndarray import NDArray
 from hvdgluon.optim.device import DeviceOptimizer
 from hvdgluon.optim.undo import Undo
 from hvdgluon.tensors.device import DeviceBuffer
-from hvdgluon.tensors.holds import Hold, alias, overwrite
+from hvdgluon.tensors.holds import Hold, alias, overwrite, variable_of
+from hvdgluon.tensors.parameters import gradient_arrays
 from hvdgluon.trainers.synchronous.work.base import Plan
 from hvdgluon.trainers.synchronous.work.summing import SummingWork
 from kvstore.native import as_ndarray
@@ -84,7 +85,11 @@ class OperatorUpdate(SummingWork):
         parts = [chosen.intersection(b.param_indices) for b in self._buckets if self._by_bucket]
         written = [optimizer.written_arrays(part) for part in (*parts, chosen.difference(*parts))]
         known = {id(array) for arrays in written for array in arrays}
-        written[-1] += [array for array in self._undo.arrays if id(array) not in known]
+        if others := [array for array in self._undo.arrays if id(array) not in known]:
+            # An optimizer may keep a gradient, which is no state of its own.
+            gradients = (g for p in self._context.parameters for g in gradient_arrays(p) or ())
+            ours = set(map(variable_of, (*self._buffer.buckets, *gradients)))
+            written[-1] += [array for array in others if variable_of(array) not in ours]
         return list(filter(None, written))
 
     def _call(self, scale: float) -> None:

@@ -23,8 +23,8 @@ class SummingWork(Work):
 
     def __init__(self, strategy: "UpdateStrategy", plan: Plan) -> None:
         super().__init__(strategy.context, strategy.buffer, plan)
-        self._strategy, self._reducer = strategy, strategy.reducer
-        self._stream = strategy.stream if plan.is_queued and not plan.already_summed else None
+        self._strategy, (self._reducer, stream) = strategy, strategy.summing()
+        self._stream = stream if plan.is_queued and not plan.already_summed else None
         self._clip_norm = strategy.clip_norm if self.updates else None
         self._by_bucket = self._stream is not None and self._clip_norm is None
         """Each bucket is used when its sum arrives. Otherwise the norm of all comes first."""
