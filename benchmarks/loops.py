@@ -89,7 +89,7 @@ def main() -> None:
     job, loading = hg.init(), options.load_ms / 1000
     for loop in options.loops:
         stock, ours = (build(loop, is_ours) for is_ours in (False, True))
-        ours()
+        seconds_a_step(ours, 1, loading)  # it measures its first steps, and plans from them
         rounds = [
             [seconds_a_step(step, options.steps, loading) for step in (stock, ours)]
             for _ in range(options.rounds)

@@ -15,6 +15,7 @@ from hvdgluon.optim.state import States
 from hvdgluon.tensors.kernel import Rule
 from hvdgluon.tensors.layout import Layout, allocate
 from hvdgluon.tensors.optimizers import count_update, update_counts
+from kvstore.heap import release_freed_memory
 from kvstore.native import as_ndarray, as_numpy
 
 _SGD, _SGD_MOMENTUM, _NAG, _ADAM, _ADAGRAD, _RMSPROP, _RMSPROP_CENTERED = range(7)
@@ -63,6 +64,7 @@ def move_states(
         for buffer, array in zip(buffers, arrays, strict=True) if writes else ():
             dense = array.as_nd_ndarray().tostype("default") if array.stype != "default" else array
             buffer[segment.start : segment.stop] = as_numpy(dense.as_in_context(mx.cpu()))
+        release_freed_memory()
 
 
 def unflatten_states(

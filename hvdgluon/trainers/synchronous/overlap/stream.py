@@ -6,7 +6,8 @@ first layers' gradients, which come last, go ahead.
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -36,47 +37,79 @@ class Stream:
         self._verdict = backend.open_small(np.zeros(2 + len(layout.buckets), np.float32))
         self._order = [*range(len(layout.messages)), VERDICT]
         self._busy_seconds = 0.0
+        self._recent_seconds: deque[float] = deque(maxlen=8)
 
-    def run(
+    def sum_all(self, update: "SummingWork", on_backward_end: Callable[[], None]) -> None:
+        """Leave the sum in the reducer's `work`. All ranks of a host go through the same calls.
+
+        No part is more urgent than another, so the buckets leave in backward's order.
+        """
+        with self._running(update):
+            for number, message in enumerate(messages := self._layout.messages):
+                # Horovod fuses what is in flight, and very long messages fill a link less well.
+                while self._flying and messages[self._flying[0][0]].bucket < message.bucket - 1:
+                    self._receive()
+                self._send(number)
+            on_backward_end()
+            while self._flying:
+                self._receive()
+
+    def sum_and_apply(
         self,
         update: "SummingWork",
         on_backward_end: Callable[[], None],
-        approve: Callable[[], None] | None,
+        approve: Callable[[], None],
     ) -> bool:
-        """Leave the sum in the reducer's `work`. All ranks of a host go through the same calls.
+        """Once all gradients are known to be finite, `approve`, and apply each bucket that arrives.
 
-        With `approve`, call it once all gradients are known to be finite, and from then on update
-        the buckets as they arrive. Returns whether it has.
+        Returns whether they are.
         """
-        self._update, self._approve, self._is_approved = update, approve, False
+        busy_before, is_approved = self._busy_seconds, False
+
+        def receive() -> None:
+            nonlocal is_approved
+            if self._receive() == VERDICT and not self._verdict.values[_NOT_FINITE]:
+                is_approved = True
+                approve()
+            if is_approved and self._arrived:
+                self._reducer.host_group.barrier()  # the host's first rank has received them
+                while self._arrived:
+                    update.apply(self._arrived.pop())
+
+        with self._running(update):
+            for number in self._order:
+                if number == VERDICT:
+                    self._send_verdict(busy_before, on_backward_end)
+                    continue
+                while len(self._flying) >= _IN_FLIGHT:
+                    self._fill_ready()
+                    receive()
+                self._send(number)
+            while self._flying:
+                receive()
+        means = (self._verdict.values / self._ranks).tolist()
+        # Waiting for another rank counts as busy too. A plan for too slow a link leaves it idle.
+        self._recent_seconds.append(means[_BUSY_SECONDS])
+        rate = min(filter(None, self._recent_seconds), default=0) / self._layout.length
+        self._order = plan_order(self._layout.messages, means[_READY_AT], rate)
+        return is_approved
+
+    @contextmanager
+    def _running(self, update: "SummingWork") -> Iterator[None]:
+        self._update = update
         self._unfilled = set(range(len(self._layout.buckets)))
         self._unsent = set(self._unfilled)
         self._missing = Counter(message.bucket for message in self._layout.messages)
         self._arrived: list[int] = []
         self._flying: deque[tuple[int, float, Hold]] = deque()
-        self._busy_until, busy_before, self._busy_seconds = 0.0, self._busy_seconds, 0.0
+        self._busy_until = self._busy_seconds = 0.0
         try:
-            for number in self._order:
-                if number == VERDICT:
-                    self._send_verdict(busy_before, on_backward_end)
-                else:
-                    self._send(number)
-                self._apply_arrived()
-            while self._flying:
-                self._receive()
-                self._apply_arrived()
+            yield
         finally:
-            del self._update, self._approve
+            del self._update
         self._reducer.host_group.barrier()
-        means = (self._verdict.values / self._ranks).tolist()
-        rate = means[_BUSY_SECONDS] / self._layout.length
-        self._order = plan_order(self._layout.messages, means[_READY_AT], rate)
-        return self._is_approved
 
     def _send(self, number: int) -> None:
-        while len(self._flying) >= _IN_FLIGHT:
-            self._fill_ready()
-            self._receive()
         bucket = self._layout.messages[number].bucket
         if bucket in self._unsent:
             self._unsent.remove(bucket)
@@ -91,14 +124,14 @@ class Stream:
             self._fill(bucket)
         on_backward_end()
         values, times = self._verdict.values, [hold.started_at for hold in self._update.ready]
-        values[_NOT_FINITE] = bool(self._approve) and not self._update.is_own_finite()
+        values[_NOT_FINITE] = not self._update.is_own_finite()
         values[_BUSY_SECONDS] = busy_seconds
         values[_READY_AT] = np.subtract(times, max(times))
         started = time.perf_counter()
         self._verdict.start()
         self._flying.append((VERDICT, started, watch(self._verdict.arrays)))
 
-    def _receive(self) -> None:
+    def _receive(self) -> int:
         number, started, arrival = self._flying.popleft()
         arrival.wait()
         self._busy_seconds += max(0, arrival.started_at - max(started, self._busy_until))
@@ -108,18 +141,10 @@ class Stream:
             bucket = self._layout.messages[number].bucket
             self._missing[bucket] -= 1
             self._arrived += [] if self._missing[bucket] else [bucket]
-            return
-        self._verdict.wait()
-        trace.add("exchange", "verdict", started, arrival.started_at)
-        if self._approve and not self._verdict.values[_NOT_FINITE]:
-            self._is_approved = True
-            self._approve()
-
-    def _apply_arrived(self) -> None:
-        if self._is_approved and self._arrived:
-            self._reducer.host_group.barrier()  # the host's first rank has received them
-            while self._arrived:
-                self._update.apply(self._arrived.pop())
+        else:
+            self._verdict.wait()
+            trace.add("exchange", "verdict", started, arrival.started_at)
+        return number
 
     def _fill(self, bucket: int) -> None:
         if bucket in self._unfilled:

@@ -28,14 +28,8 @@ class Publishing(SummingWork):
         self._places_hold = self._hold(list(self._places.values())) if self._places else None
         self._buffer.queue_publishing(self._gathered)
 
-    def is_own_finite(self) -> bool:
-        """The update that follows looks at that."""
-        return True
-
-    def _is_dense_finite(self) -> bool:
-        return True
-
     def _measure(self, addends: Sequence[np.ndarray]) -> float:
+        """The update that follows looks at the norm."""
         return 0.0
 
     def _rows_squared(self) -> float:

@@ -26,7 +26,7 @@ class SummingWork(Work):
         self._strategy, (self._reducer, stream) = strategy, strategy.summing()
         self._stream = stream if plan.is_queued and not plan.already_summed else None
         self._clip_norm = strategy.clip_norm if self.updates else None
-        self._by_bucket = self._stream is not None and self._clip_norm is None
+        self._by_bucket = self._stream is not None and self.updates and not self._clip_norm
         """Each bucket is used when its sum arrives. Otherwise the norm of all comes first."""
         self._rows = self._buffer.rows
         self._summed_rows = strategy.rows_to_sum(plan.param_indices, self.updates)
@@ -49,7 +49,7 @@ class SummingWork(Work):
             on_approval()
 
         if self._stream and self._by_bucket:
-            is_finite = self._stream.run(self, after_backward, approve)
+            is_finite = self._stream.sum_and_apply(self, after_backward, approve)
         else:
             scale = self._checked_scale(self._sum_everything(after_backward))
             if is_finite := scale is not None:
@@ -72,8 +72,8 @@ class SummingWork(Work):
         """After all buckets are filled. True on all ranks means that the sum is finite too."""
         return math.isfinite(self._rows_squared()) and self._is_dense_finite()
 
-    @abstractmethod
-    def _is_dense_finite(self) -> bool: ...
+    def _is_dense_finite(self) -> bool:
+        return True
 
     @abstractmethod
     def _measure(self, addends: Sequence[np.ndarray]) -> float:
@@ -97,7 +97,7 @@ class SummingWork(Work):
 
     def _sum_everything(self, after_backward: Callback) -> Sequence[np.ndarray]:
         if self._stream:
-            self._stream.run(self, after_backward, None)
+            self._stream.sum_all(self, after_backward)
             return [self._total]
         for number in range(len(self.ready)):
             self.fill(number)
