@@ -22,10 +22,13 @@ class Link(NamedTuple):
 _MEASURED: weakref.WeakKeyDictionary[Group, Link] = weakref.WeakKeyDictionary()
 
 
-def link_of(group: Group, call: str) -> Link:
-    """All ranks call it together. The first call measures."""
+def link_of(group: Group) -> Link | None:
+    """None on one host. All ranks call it together, since the first call measures."""
+    if len(group.hosts.leaders) == 1:
+        return None
     if group not in _MEASURED:
-        small, large = (_quickest_sum(group, length, call) for length in (_SMALL, _LARGE))
+        small, large = (_quickest_sum(group, length, "Trainer") for length in (_SMALL, _LARGE))
+        group.backend.note_latency(small)
         _MEASURED[group] = Link(small, max(large - small, large / 4) / _LARGE)
     return _MEASURED[group]
 

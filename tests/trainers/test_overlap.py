@@ -16,9 +16,15 @@ from hvdgluon.errors import JobError
 from hvdgluon.optim.fused import FusedOptimizer
 from hvdgluon.optim.undo import Undo
 from hvdgluon.tensors.holds import Hold, alias
-from hvdgluon.tensors.layout import Message
+from hvdgluon.tensors.layout import Bucket, Message
 from hvdgluon.trainers.synchronous.overlap.pace import gains_from_overlap
-from hvdgluon.trainers.synchronous.overlap.schedule import VERDICT, message_size, plan_order
+from hvdgluon.trainers.synchronous.overlap.schedule import (
+    VERDICT,
+    message_size,
+    messages_in_flight,
+    plan_order,
+    with_last_together,
+)
 
 
 def equal_messages(count):
@@ -50,25 +56,34 @@ def test_an_order_has_each_message_once_and_the_verdict_before_any_wait_for_it(b
     assert later == sorted(later, reverse=True) and later[0] == max(times)
 
 
-def test_messages_grow_with_the_link_and_its_latency():
+def test_messages_grow_with_the_link_and_more_are_in_flight_on_a_long_one():
     slow, fast, far = Link(0.001, 1e-6), Link(0.001, 3e-8), Link(0.02, 1e-6)
     sizes = [message_size(10**5, link) for link in (slow, far, fast)]
-    assert sizes == [1 << 13, 1 << 17, 1 << 18]
+    assert sizes == [1 << 13, 1 << 13, 1 << 18]
     assert message_size(10**7, slow) >= 10**7 / 70
+    assert [messages_in_flight([Message(0, 0, 10**4)], link) for link in (slow, far)] == [4, 32]
+
+
+def test_the_last_buckets_share_a_round_unless_their_bytes_take_longer_than_one():
+    buckets, times = [Bucket(n, n + 1, ()) for n in range(4)], [-3, -1.5, -1, 0]
+    assert with_last_together(buckets, times, Link(1, 0.1)) == [-3, 0, 0, 0]
+    assert with_last_together(buckets, times, Link(1, 0.4)) == [-3, -1.5, 0, 0]
 
 
 @pytest.mark.parametrize(
-    ("step", "other_work", "has_network", "gains"),
+    ("step", "other_work", "link", "gains"),
     [
-        (0.003, 0.3, False, False),
-        (0.05, 0.0, False, False),
-        (0.05, 0.02, False, True),
-        (0.6, 0.0, False, True),
-        (0.02, 0.0, True, True),
+        (0.003, 0.3, None, False),
+        (0.05, 0.0, None, False),
+        (0.05, 0.02, None, True),
+        (0.6, 0.0, None, True),
+        (0.02, 0.0, Link(0.001, 1e-6), True),
+        (0.07, 0.01, Link(0.06, 1e-6), False),
+        (0.3, 0.2, Link(0.06, 1e-6), True),
     ],
 )
-def test_a_step_is_queued_only_with_something_to_hide(step, other_work, has_network, gains):
-    assert gains_from_overlap(step, other_work, has_network) == gains
+def test_a_step_is_queued_only_with_something_to_hide(step, other_work, link, gains):
+    assert gains_from_overlap(step, other_work, link) == gains
 
 
 def test_undo_keeps_what_the_script_has_changed_since():

@@ -57,6 +57,11 @@ class Backend(ABC):
     """The way to synchronous servers that can run our services, if the job has such."""
     sums_on_gpus = False
     """Whether `open_on_device` takes arrays on a GPU."""
+    sums_in_rounds = False
+    """Whether a sum that starts while another is under way waits for its end."""
+
+    def note_latency(self, seconds: float) -> None:  # noqa: B027 (for an engine that can adapt)
+        """What a sum of next to nothing takes."""
 
     @abstractmethod
     def open(self, values: np.ndarray) -> Channel:

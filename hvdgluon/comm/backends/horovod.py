@@ -1,5 +1,6 @@
 """Sums by Horovod's allreduce."""
 
+import ctypes
 import itertools
 import math
 import os
@@ -16,6 +17,9 @@ from hvdgluon.comm.backends.base import Backend, Channel, IdleChannel
 from hvdgluon.errors import JobError
 from hvdgluon.launch.outer_job import OuterJob
 from kvstore.native import as_ndarray
+
+_LINGER = "horovod_linger_microseconds"
+_LINGER_SHARE, _LONGEST_LINGER_SECONDS = 0.03, 0.003
 
 
 class _Allreduce(Channel):
@@ -79,6 +83,7 @@ def needs_rendezvous(job: OuterJob) -> bool:
 
 class HorovodBackend(Backend):
     name = "horovod"
+    sums_in_rounds = True
 
     def __init__(self, timeout: float) -> None:
         hvd = _load()
@@ -100,6 +105,11 @@ class HorovodBackend(Backend):
         self.size = hvd.size()
         self.sums_on_gpus = bool(hvd.nccl_built())
         self.host_label = os.environ.get("HOROVOD_HOSTNAME", "")
+
+    def note_latency(self, seconds: float) -> None:
+        with suppress(ValueError):  # only our build has it
+            linger = ctypes.c_long.in_dll(self._hvd.MPI_MXNET_LIB_CTYPES, _LINGER)
+            linger.value = round(1e6 * min(_LINGER_SHARE * seconds, _LONGEST_LINGER_SECONDS))
 
     def open(self, values: np.ndarray) -> Channel:
         return _Allreduce(self._hvd, values, next(self._names), self._hvd.global_process_set)

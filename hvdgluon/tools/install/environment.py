@@ -100,6 +100,8 @@ def _reason_to_replace(installed: str, mxnet: MXNetPlan) -> str | None:
     is_ours = installed == f"{recipe.VERSION}+{recipe.LOCAL_VERSION}"
     if cuda_major(mxnet.name) and not is_ours and not _horovod_has("cuda"):
         return "It cannot take arrays on a GPU."
+    if "+hvdgluon." in installed and not is_ours and not _horovod_has("nccl"):
+        return "It is an older build of ours."
     return None
 
 

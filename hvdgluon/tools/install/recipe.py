@@ -9,7 +9,7 @@ from pathlib import Path
 from hvdgluon.tools.install.commands import SetupError
 
 VERSION = "0.28.1"
-LOCAL_VERSION = "hvdgluon.2"  # The first of our builds that takes arrays on a GPU.
+LOCAL_VERSION = "hvdgluon.3"  # Raise it with each change that `setup` must install.
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 
 # CMake 4 refuses Gloo's `cmake_minimum_required`. Horovod's setup.py uses `tests_require` and
@@ -56,6 +56,7 @@ _SLEEP_WHILE_IDLE = """#include "logging.h"
 #include <chrono>
 #include <condition_variable>
 #include <cstdlib>
+#include <thread>
 
 namespace {
 // Never destroyed: the background thread may still wait on them at exit.
@@ -70,11 +71,15 @@ void CountQueuedTensors(long change) {
 }
 } // namespace
 
+extern "C" { long horovod_linger_microseconds = 0; }
+
 void HvdgluonSleepWhileIdle() {
   static const bool wanted = std::getenv("HOROVOD_SLEEP_WHILE_IDLE") != nullptr;
   if (!wanted) return;
   std::unique_lock<std::mutex> lock(idle_mutex);
   idle_signal.wait_for(lock, std::chrono::milliseconds(100), [] { return queued_tensors > 0; });
+  lock.unlock();
+  std::this_thread::sleep_for(std::chrono::microseconds(horovod_linger_microseconds));
 }
 """
 
@@ -127,7 +132,8 @@ PATCHES = (
     ),
     # The background threads confer every millisecond even with nothing to send, which takes a
     # millisecond from each step on a busy core. With HOROVOD_SLEEP_WHILE_IDLE, which only
-    # hvdgluon.init() sets, a thread sleeps until its rank has a tensor.
+    # hvdgluon.init() sets, a thread sleeps until its rank has a tensor. On a long link it then
+    # lingers for the tensors that follow, which would otherwise wait for a whole round.
     Patch(_QUEUE, '#include "logging.h"\n', _SLEEP_WHILE_IDLE),
     _after(_QUEUE, "emplace(e.tensor_name, std::move(e));", "CountQueuedTensors(1);"),
     _after(_QUEUE, "std::move(entries[i]));", "CountQueuedTensors(1);"),

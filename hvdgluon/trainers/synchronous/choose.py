@@ -51,8 +51,7 @@ def choose_strategy(
     whole = Layout(specs, rows_apart=True)
     can = _abilities(context, whole)
     between_hosts = len(group.hosts.leaders) > 1
-    link = link_of(group, "Trainer") if between_hosts else None
-    layout = Layout(specs, message_size(whole.length, link), rows_apart=True)
+    layout = Layout(specs, message_size(whole.length, link_of(group)), rows_apart=True)
 
     client = group.backend.servers("update_on_kvstore=True") if options.update_on_kvstore else None
     # To notice edits, a worker would have to compare a whole table with the servers' at each step.

@@ -32,7 +32,7 @@ class WorkerStrategy(UpdateStrategy):
         self.name = reducer.name + optimizer.suffix
         self.transfer = reducer.transfer
         self.optimizer = optimizer
-        self._reducer, self._stream = reducer, open_stream(context.group.backend, reducer)
+        self._reducer, self._stream = reducer, open_stream(context.group, reducer)
 
     def summing(self) -> tuple[Reducer, Stream | None]:
         return self._reducer, self._stream

@@ -74,7 +74,7 @@ class ServerStrategy(UpdateStrategy):
             peers = Peers(group.backend, range(group.size), self.context.stats)
             transfer = Uncompressed(peers, buffer.layout, buffer.flat)
             reducer = EngineReducer(self.name, buffer, transfer)
-            self._summing = reducer, open_stream(group.backend, reducer)
+            self._summing = reducer, open_stream(group, reducer)
         return self._summing
 
     def begin(

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from typing import NamedTuple
 
+from hvdgluon.comm.link import Link, link_of
 from hvdgluon.cores import usable_cores
 from hvdgluon.errors import UsageError
 from hvdgluon.tensors import holds
@@ -30,10 +31,16 @@ class _Clocks(NamedTuple):
         return cls(time.perf_counter(), time.process_time(), time.thread_time())
 
 
-def gains_from_overlap(step: float, other_work: float, has_network: bool) -> bool:
-    """`step` is the seconds until the update is done. `other_work` could go on meanwhile."""
-    if has_network:
-        return step > _SHORT_SECONDS
+def gains_from_overlap(step: float, other_work: float, link: Link | None) -> bool:
+    """`step` is the seconds until the update is done. `other_work` could go on meanwhile.
+
+    Between hosts that is the loading and the passes. They must outlast the headers of a queued
+    step, since one that waits sends its headers with its gradients.
+    """
+    if link:
+        return step > _SHORT_SECONDS and (
+            link.latency < _SHORT_SECONDS or other_work > link.latency
+        )
     return step > _LONG_SECONDS or min(step, other_work) > _SHORT_SECONDS
 
 
@@ -47,12 +54,12 @@ class Pace:
         self.overlaps = self.wants_overlap = forced == "1"
         self._is_forced = bool(forced)
         self._parameters, self._stats = context.parameters, context.stats
-        self._has_network = len(context.group.hosts.leaders) > 1
+        self._link = link_of(context.group)
         self._returned = self._weights_released = time.perf_counter()
         self._loading = context.group.loading
         self._data_seconds = self._loading.seconds
         self._after_blocking: _Clocks | None = None
-        self._other_work = deque([0.0], maxlen=4)
+        self._other_work = deque([0.0], maxlen=2 if self._link else 4)
         self._step_seconds = 0.0
         self._has_second_core = usable_cores() > 1
 
@@ -72,8 +79,10 @@ class Pace:
         self._after_blocking = None
         trace.add("step", "step", self._called, self._returned)
         if backward_end is not None:
+            if self._link:
+                self._other_work.append(backward_end - self._weights_released)
             self.note_end(backward_end, self._returned)
-            if self._step_seconds > _SHORT_SECONDS:  # the CPU clocks are system calls
+            if self._step_seconds > _SHORT_SECONDS and not self._link:  # these are system calls
                 self._after_blocking = _Clocks.now()
 
     def note_end(self, backward_end: float, weights_released: float) -> None:
@@ -83,10 +92,10 @@ class Pace:
         if self._is_forced:
             return
         # One long time may be chance, so the shorter of two counts.
-        seconds = self._step_seconds if self._has_network else min(before, self._step_seconds)
+        seconds = self._step_seconds if self._link else min(before, self._step_seconds)
         looks = self._stats.steps % _STEPS_BETWEEN_LOOKS == 0  # by way of a blocking step
         other_work = 0.0 if looks else min(self._other_work)
-        gains = gains_from_overlap(seconds, other_work, self._has_network)
+        gains = gains_from_overlap(seconds, other_work, self._link)
         self.wants_overlap = gains or is_on_gpu(self._parameters[0])
 
     def _other_work_since(self, start: _Clocks) -> float:

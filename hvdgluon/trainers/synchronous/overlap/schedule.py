@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 
 from hvdgluon.comm.link import Link
-from hvdgluon.tensors.layout import Message
+from hvdgluon.tensors.layout import Bucket, Message
 
 VERDICT = -1
 """In an order, the message that tells whether all ranks' gradients are finite."""
 
 _SMALLEST, _LARGEST = 1 << 12, 1 << 20
 _MOST_MESSAGES = 48
-_MESSAGE_SECONDS, _LATENCIES = 0.01, 8
+_MESSAGE_SECONDS, _IN_FLIGHT, _LATENCIES = 0.01, 4, 16
 _SMALLEST_ON_ONE_HOST, _MESSAGES_ON_ONE_HOST = 1 << 17, 8
 
 
@@ -24,9 +24,31 @@ def message_size(length: int, link: Link | None) -> int:
     """
     if link is None:
         return min(max(_SMALLEST_ON_ONE_HOST, length // _MESSAGES_ON_ONE_HOST), _LARGEST)
-    values = max(_MESSAGE_SECONDS, _LATENCIES * link.latency) / link.seconds_per_value
-    values = max(values, length / _MOST_MESSAGES, _SMALLEST)
+    values = max(_MESSAGE_SECONDS / link.seconds_per_value, length / _MOST_MESSAGES, _SMALLEST)
     return min(2 ** round(math.log2(values)), _LARGEST)
+
+
+def messages_in_flight(messages: Sequence[Message], link: Link | None) -> int:
+    """Enough to dwarf the latency."""
+    if link is None:
+        return _IN_FLIGHT
+    seconds = max(stop - start for _, start, stop in messages) * link.seconds_per_value
+    return max(_IN_FLIGHT, round(_LATENCIES * link.latency / seconds))
+
+
+def with_last_together(
+    buckets: Sequence[Bucket], ready_at: Sequence[float], link: Link
+) -> list[float]:
+    """For an engine that sums in rounds: the last buckets wait for the end of backward.
+
+    A round that was still under way then would keep the most urgent one waiting.
+    """
+    times, seconds = list(ready_at), 0.0
+    for number in sorted(range(len(times)), key=times.__getitem__, reverse=True):
+        seconds += (buckets[number].stop - buckets[number].start) * link.seconds_per_value
+        if times[number] > -2 * link.latency and seconds < link.latency:
+            times[number] = 0.0
+    return times
 
 
 def plan_order(

@@ -12,9 +12,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hvdgluon.comm.backends.base import Backend
+from hvdgluon.comm.group import Group
+from hvdgluon.comm.link import link_of
 from hvdgluon.tensors.holds import Hold, watch
-from hvdgluon.trainers.synchronous.overlap.schedule import VERDICT, plan_order
+from hvdgluon.trainers.synchronous.overlap.schedule import (
+    VERDICT,
+    messages_in_flight,
+    plan_order,
+    with_last_together,
+)
 from hvdgluon.trainers.synchronous.reducers import Reducer
 from hvdgluon.trainers.synchronous.transfers import Uncompressed
 from kvstore import trace
@@ -22,19 +28,20 @@ from kvstore import trace
 if TYPE_CHECKING:
     from hvdgluon.trainers.synchronous.work.summing import SummingWork
 
-_IN_FLIGHT = 4
 _NOT_FINITE, _BUSY_SECONDS, _READY_AT = 0, 1, slice(2, None)
 
 
 class Stream:
     """The verdict also carries each rank's times, from whose mean all plan the next step."""
 
-    def __init__(self, backend: Backend, reducer: Reducer, transfer: Uncompressed) -> None:
-        self._ranks = backend.size
+    def __init__(self, group: Group, reducer: Reducer, transfer: Uncompressed) -> None:
+        backend, self._link = group.backend, link_of(group)
+        self._ranks, self._sums_in_rounds = backend.size, backend.sums_in_rounds
         self._reducer = reducer
         self._transfer = transfer
         self._layout = layout = reducer.buffer.layout
         self._verdict = backend.open_small(np.zeros(2 + len(layout.buckets), np.float32))
+        self._in_flight = messages_in_flight(layout.messages, self._link)
         self._order = [*range(len(layout.messages)), VERDICT]
         self._busy_seconds = 0.0
         self._recent_seconds: deque[float] = deque(maxlen=8)
@@ -47,7 +54,10 @@ class Stream:
         with self._running(update):
             for number, message in enumerate(messages := self._layout.messages):
                 # Horovod fuses what is in flight, and very long messages fill a link less well.
-                while self._flying and messages[self._flying[0][0]].bucket < message.bucket - 1:
+                while (
+                    len(self._flying) >= self._in_flight
+                    and messages[self._flying[0][0]].bucket < message.bucket - 1
+                ):
                     self._receive()
                 self._send(number)
             on_backward_end()
@@ -81,7 +91,7 @@ class Stream:
                 if number == VERDICT:
                     self._send_verdict(busy_before, on_backward_end)
                     continue
-                while len(self._flying) >= _IN_FLIGHT:
+                while len(self._flying) >= self._in_flight:
                     self._fill_ready()
                     receive()
                 self._send(number)
@@ -91,7 +101,10 @@ class Stream:
         # Waiting for another rank counts as busy too. A plan for too slow a link leaves it idle.
         self._recent_seconds.append(means[_BUSY_SECONDS])
         rate = min(filter(None, self._recent_seconds), default=0) / self._layout.length
-        self._order = plan_order(self._layout.messages, means[_READY_AT], rate)
+        ready_at = means[_READY_AT]
+        if self._link and self._sums_in_rounds:
+            ready_at = with_last_together(self._layout.buckets, ready_at, self._link)
+        self._order = plan_order(self._layout.messages, ready_at, rate)
         return is_approved
 
     @contextmanager
@@ -157,6 +170,6 @@ class Stream:
             self._fill(bucket)
 
 
-def open_stream(backend: Backend, reducer: Reducer) -> Stream | None:
+def open_stream(group: Group, reducer: Reducer) -> Stream | None:
     messages = reducer.transfer.as_messages() if reducer.transfer else None
-    return Stream(backend, reducer, messages) if messages else None
+    return Stream(group, reducer, messages) if messages else None
