@@ -52,8 +52,8 @@ class ChunkedArray:
         self._store.pull(self.keys, out=self._parts)
         self._only_pushed = False
 
-    def push_and_pull(self) -> None:
-        self._store.pushpull(self.keys, self._parts)
+    def push_and_pull(self, chunks: slice = slice(None)) -> None:
+        self._store.pushpull(self.keys[chunks], self._parts[chunks])
         self._only_pushed = False
 
     def wait(self) -> None:

@@ -9,7 +9,8 @@ import numpy as np
 
 from hvdgluon.comm.group import Group
 
-_SMALL, _LARGE, _ATTEMPTS = 1 << 7, 1 << 16, 3
+_SMALL, _LARGE, _HUGE, _ATTEMPTS = 1 << 7, 1 << 16, 1 << 20, 3
+_LONG_SECONDS = 0.005
 _SLOW_SECONDS = 0.05  # one such measurement is precise enough
 
 
@@ -28,8 +29,11 @@ def link_of(group: Group) -> Link | None:
         return None
     if group not in _MEASURED:
         small, large = (_quickest_sum(group, length, "Trainer") for length in (_SMALL, _LARGE))
+        length = _LARGE
+        if small > _LONG_SECONDS and large < 2 * small:  # the latency hides its bytes
+            large = _quickest_sum(group, length := _HUGE, "Trainer")
         group.backend.note_latency(small)
-        _MEASURED[group] = Link(small, max(large - small, large / 4) / _LARGE)
+        _MEASURED[group] = Link(small, max(large - small, large / 4) / length)
     return _MEASURED[group]
 
 

@@ -11,8 +11,9 @@ from mxnet.ndarray import NDArray
 from hvdgluon.comm.job import current_group
 from hvdgluon.horovod.collectives import grouped_allreduce_
 from hvdgluon.horovod.matching import matcher
-from hvdgluon.optim.fused_lists import ListUpdate, is_plain
+from hvdgluon.optim.fused_lists import ListUpdate
 from hvdgluon.tensors.addends import HeldAddends
+from hvdgluon.tensors.arrays import is_plain
 from hvdgluon.tensors.holds import ARE_POSSIBLE
 from hvdgluon.trainers.synchronous.conventions import check_whole_job
 

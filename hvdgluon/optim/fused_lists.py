@@ -4,22 +4,15 @@ import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from mxnet.ndarray import NDArray
-from mxnet.ndarray.sparse import BaseSparseNDArray
 from mxnet.optimizer import Adam, Optimizer
 
 from hvdgluon.optim.rules import Rules, buffer_count, can_fuse
 from hvdgluon.tensors import kernel
-from hvdgluon.tensors.arrays import arrays_in
+from hvdgluon.tensors.arrays import arrays_in, is_plain
 from hvdgluon.tensors.optimizers import count_and_rates, update_counts
 
 _ONE_ROW = ctypes.byref(ctypes.c_int64(0))
-
-
-def is_plain(array: NDArray) -> bool:
-    is_dense = not isinstance(array, BaseSparseNDArray)
-    return is_dense and array.dtype == np.float32 and array.context.device_type != "gpu"
 
 
 class ListUpdate:

@@ -34,6 +34,12 @@ def classic(array: NDArray) -> NDArray:
     return array.as_nd_ndarray()
 
 
+def is_plain(array: NDArray) -> bool:
+    """Dense float32 in the host's memory."""
+    is_dense = not isinstance(array, mx.nd.sparse.BaseSparseNDArray)
+    return is_dense and array.dtype == np.float32 and array.context.device_type != "gpu"
+
+
 def handles_of(arrays: Sequence[NDArray | None]) -> ctypes.Array:
     return (ctypes.c_void_p * len(arrays))(*(None if a is None else a.handle for a in arrays))
 
@@ -134,7 +140,7 @@ class NetWeights:
         return self._addresses
 
 
-class DenseGradients:
+class DenseArrays:
     """Dense float32 CPU arrays, each with its index and its start in `flat`, in that order."""
 
     def __init__(self, items: Sequence[tuple[int, int, NDArray]], flat: np.ndarray) -> None:

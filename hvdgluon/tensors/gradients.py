@@ -10,7 +10,7 @@ from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.tensors import parameters as internals
-from hvdgluon.tensors.arrays import DenseGradients, NetWeights, classic
+from hvdgluon.tensors.arrays import DenseArrays, NetWeights, classic
 from hvdgluon.tensors.holds import HeldWeights, Hold
 from hvdgluon.tensors.layout import Layout, Segment
 from hvdgluon.tensors.rows import SparseGradients
@@ -56,7 +56,7 @@ class GradientBuffer:
         }
         self._frozen: list[int] = []
         self._converted: dict[int, Segment] = {}
-        self._direct = DenseGradients([], flat)
+        self._direct = DenseArrays([], flat)
         self._copied_up_to = layout.length
 
     def attach(self) -> None:
@@ -69,7 +69,7 @@ class GradientBuffer:
         self._converted = {
             i: segments[i] for i in trainable if i in segments and not segments[i].spec.is_plain
         }
-        self._direct = DenseGradients(
+        self._direct = DenseArrays(
             [
                 (index, segment.start, parameters[index].list_grad()[0])
                 for index, segment in segments.items()

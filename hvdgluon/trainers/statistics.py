@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+import mxnet as mx
 import numpy as np
 from mxnet.gluon import Parameter
 from mxnet.ndarray import NDArray
 
 from hvdgluon.comm.backends.base import Channel
 from hvdgluon.comm.group import Group
-from hvdgluon.tensors.arrays import classic
-from hvdgluon.tensors.holds import watch
+from hvdgluon.tensors.arrays import DenseArrays, classic, is_plain
+from hvdgluon.tensors.holds import alias, watch
 from hvdgluon.tensors.parameters import has_trainer, is_initialized, set_weight, weight_arrays
 from hvdgluon.trainers.batch_norm.hooks import SharedStatistic
+
+Arrays = Sequence[Sequence[NDArray]]
 
 _MEANS = ("running_mean", "moving_mean")
 _VARIANCES = ("running_var", "moving_var")
@@ -66,6 +69,7 @@ class RunningAverage:
         self._places: dict[int, slice] = {}
         self._channel: Channel | None = None
         self._is_sent = False
+        self._known: list[NDArray] = []
         self._are_one_ranks = False
         """Some common values are one rank's own, so a distance of 0 does not mean no batch."""
 
@@ -84,7 +88,7 @@ class RunningAverage:
             self._places[index] = slice(len(self._common), len(self._common) + values.size)
             self._common = np.append(self._common, values)
         if found:
-            self._are_one_ranks = True
+            self._are_one_ranks, self._known = True, []
             self._starts = [place.start for place in self._places.values()]
             self._sizes = np.diff([*self._starts, len(self._common)])
             message = np.zeros(len(self._common) + len(self._places), np.float32)
@@ -100,7 +104,7 @@ class RunningAverage:
         """For each statistic, those on all contexts."""
         return [list(map(classic, weight_arrays(self._parameters[i]))) for i in self._places]
 
-    def send(self, arrays: Sequence[Sequence[NDArray]], sample_count: float) -> None:
+    def send(self, arrays: Arrays, sample_count: float, are_held: bool = False) -> None:
         """Once backward has ended. Without `arrays`, this rank has no part in the mean."""
         if self._channel is None:
             return
@@ -108,7 +112,7 @@ class RunningAverage:
         self._channel.values[:] = 0
         if arrays:
             with np.errstate(all="ignore"):
-                own = np.concatenate([_mean(copies).ravel() for copies in arrays]) - self._common
+                own = self._read(arrays, are_held) - self._common
                 distances = np.add.reduceat(np.abs(own), self._starts)
                 has_moved = (distances > 0) | self._are_one_ranks
                 weights[:] = (has_moved & (distances < _FARTHEST)) * max(
@@ -125,18 +129,43 @@ class RunningAverage:
             self.send((), 0)
         self._wait()
 
-    def receive(self, arrays: Sequence[Sequence[NDArray]]) -> None:
+    def receive(self, arrays: Arrays, are_held: bool = False) -> None:
         if self._channel is None:
             return
         self._wait()
         self._are_one_ranks = False
         moves, weights = np.split(self._channel.values, [len(self._common)])
         self._common += moves / np.repeat(np.where(weights > 0, weights, 1), self._sizes)
+        if arrays and (direct := self._direct(arrays)):
+            self._common[:] = self._flat[:] = self._common.astype(np.float32)
+            if not are_held:
+                mx.nd.waitall()  # an inference pass may still be reading them
+            own = [index for index in self._places if not self._is_shared(index)]
+            direct.copy_in(0, len(self._flat), self._flat, set(own))
+            return
         for (index, place), copies in zip(self._places.items(), arrays, strict=False):
             values = self._common[place].astype(copies[0].dtype)
             self._common[place] = values
             for array in () if self._is_shared(index) else copies:
-                array[:] = values.reshape(array.shape)
+                (alias(array) if are_held else array)[:] = values.reshape(array.shape)
+
+    def _read(self, arrays: Arrays, are_held: bool) -> np.ndarray:
+        if direct := self._direct(arrays):
+            direct.copy_out(0, len(self._flat), are_held)
+            return self._flat
+        readable = ([*map(alias, copies)] if are_held else copies for copies in arrays)
+        return np.concatenate([_mean(copies).ravel() for copies in readable])
+
+    def _direct(self, arrays: Arrays) -> DenseArrays | None:
+        """For float32 on one CPU context. Through the engine, each array would cost 0.1 ms."""
+        every = [array for copies in arrays for array in copies]
+        if list(map(id, every)) != list(map(id, self._known)):
+            self._known, self._flat = every, np.zeros(len(self._common), np.float32)
+            starts = (place.start for place in self._places.values())
+            items = list(zip(self._places, starts, every, strict=False))
+            suits = len(every) == len(arrays) and all(map(is_plain, every))
+            self._dense = DenseArrays(items, self._flat) if suits else None
+        return self._dense
 
     def _is_shared(self, index: int) -> bool:
         """Batch norm across ranks keeps its own equal."""

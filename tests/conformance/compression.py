@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from mxnet import autograd, gluon, nd
 
+from hvdgluon.comm.job import current_group
+
 from .world import CHECKS, batches, mlp, weights
 
 
@@ -39,6 +41,17 @@ def fp16_keeps_large_and_tiny_gradients(world):
     np.testing.assert_allclose(tiny, 3e-12, rtol=2e-3)
     assert not zero.any()
     assert known.trainer.stats["bytes_sent"] < 0.51 * 4 * 40_008
+
+
+@CHECKS.add(when=compresses)
+def the_engine_loses_no_float16_value(world):
+    """Stock Gloo leaves the second in place, because its bits spell the first."""
+    pair = np.array([673, np.uint16(673).view(np.float16)], np.float16)
+    values = np.tile(pair[:: -1 if world.rank % 2 else 1], 2).repeat(2) * (world.rank < 2)
+    channel = current_group().backend.open(values)
+    channel.start()
+    channel.wait()
+    assert (values == 673).all()
 
 
 @CHECKS.add(when=compresses)

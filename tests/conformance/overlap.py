@@ -140,6 +140,20 @@ def on_device(setting):
 
 
 @PARITY.add(when=queues)
+def queued_skip_and_edit_after_steps_with_neither(world):
+    net = world.initialize(mlp())
+    trainer = world.trainer(net, ADAM)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for step, batch in enumerate(batches([12] * 10)):
+            if step == 7:  # in a way that only a look at the values shows
+                nd.multiply(net[0].weight.data(), 0.5).copyto(net[0].weight.data())
+            if not (step == 3 and world.is_reference):
+                trainer.step(gated_backward(world, net, batch, np.nan if step == 3 else 1.0))
+        return weights(net)
+
+
+@PARITY.add(when=queues)
 def queued_skip_of_an_optimizer_that_reads_arrays(world):
     net = world.initialize(mlp())
     with small_messages():

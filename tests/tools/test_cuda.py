@@ -351,6 +351,7 @@ OURS = f"{recipe.VERSION}+{recipe.LOCAL_VERSION}"
         ("0.28.1", "cuda nccl", "mxnet-cu117", "", None),
         ("0.28.1", "cuda nccl", "mxnet-cu117", "NCCL", None),
         ("0.28.1", "", "mxnet", "", None),
+        ("0.28.1+hvdgluon.2", "", "mxnet", "", "It is an older build of ours."),
         (OURS, "", "mxnet-cu117", "", None),
         (OURS, "", "mxnet-cu117", "nccl", "It has no NCCL."),
         ("0.28.1+hvdgluon", "", "mxnet-cu117", "", "It cannot take arrays on a GPU."),

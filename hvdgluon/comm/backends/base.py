@@ -57,6 +57,8 @@ class Backend(ABC):
     """The way to synchronous servers that can run our services, if the job has such."""
     sums_on_gpus = False
     """Whether `open_on_device` takes arrays on a GPU."""
+    sums_float16 = True
+    """Whether it does that without mistakes."""
     sums_in_rounds = False
     """Whether a sum that starts while another is under way waits for its end."""
 

@@ -104,10 +104,12 @@ class HorovodBackend(Backend):
         self.rank = hvd.rank()
         self.size = hvd.size()
         self.sums_on_gpus = bool(hvd.nccl_built())
+        self._is_our_build = hasattr(hvd.MPI_MXNET_LIB_CTYPES, _LINGER)
+        self.sums_float16 = self._is_our_build or not hvd.gloo_enabled()
         self.host_label = os.environ.get("HOROVOD_HOSTNAME", "")
 
     def note_latency(self, seconds: float) -> None:
-        with suppress(ValueError):  # only our build has it
+        if self._is_our_build:
             linger = ctypes.c_long.in_dll(self._hvd.MPI_MXNET_LIB_CTYPES, _LINGER)
             linger.value = round(1e6 * min(_LINGER_SHARE * seconds, _LONGEST_LINGER_SECONDS))
 

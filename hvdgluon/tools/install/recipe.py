@@ -146,6 +146,9 @@ PATCHES = (
         "bool RunLoopOnce(HorovodGlobalState& state) {",
         "HvdgluonSleepWhileIdle();",
     ),
+    # Gloo compares a float16 with the bits of another, taken as a number. Where the two happen to
+    # be equal, its assignment does nothing, and a sum loses a value.
+    Patch("third_party/gloo/gloo/types.h", "return !(*this == rhs.x);", "return x != rhs.x;"),
     # A cached wheel must find the MXNet beside it, not the one in the environment that built it.
     Patch(
         "horovod/mxnet/CMakeLists.txt",

@@ -1,7 +1,9 @@
 """Which strategy a trainer gets. All ranks choose together, and alike."""
 
 import os
+import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import mxnet as mx
@@ -32,6 +34,10 @@ from hvdgluon.trainers.synchronous.transfers import Peers, Uncompressed
 
 _STAND_IN_VARIABLE = "HVDGLUON_CPU_AS_DEVICE"
 """For tests. With "pinned" a CPU takes a GPU's path, and with "direct" that of one with NCCL."""
+_FAULTY_FLOAT16 = (
+    "This Horovod's Gloo loses values when it sums float16, so the gradients travel as float32. "
+    "`hvdgluon setup --force` builds one that does not."
+)
 
 
 class _Abilities(NamedTuple):
@@ -41,6 +47,7 @@ class _Abilities(NamedTuple):
     on_one_cpu: bool
     on_host: bool
     engine_takes_device: bool
+    sums_float16: bool
 
 
 def choose_strategy(
@@ -50,6 +57,9 @@ def choose_strategy(
     group.reclaim_buffers("Trainer")
     whole = Layout(specs, rows_apart=True)
     can = _abilities(context, whole)
+    if options.compression == {"type": "fp16"} and not can.sums_float16:
+        warnings.warn(_FAULTY_FLOAT16, RuntimeWarning, stacklevel=2)
+        options = replace(options, compression=None)
     between_hosts = len(group.hosts.leaders) > 1
     layout = Layout(specs, message_size(whole.length, link_of(group)), rows_apart=True)
 
@@ -90,6 +100,7 @@ def _abilities(context: TrainerContext, layout: Layout) -> _Abilities:
         all(spec.on_one_cpu for spec in layout.specs),
         not on_gpu and not stand_in,
         group.backend.sums_on_gpus if on_gpu else stand_in == "direct",
+        group.backend.sums_float16,
     )
     visible, ctx = os.environ.get("CUDA_VISIBLE_DEVICES"), _device(context, layout)
     device = (group.hosts.local_ranks[0], visible, ctx.device_id) if on_gpu else group.rank

@@ -20,6 +20,7 @@ class Action(IntEnum):
     LOAD_WEIGHTS = 1
     MEASURE = 2
     UPDATE = 3
+    UPDATE_ON_TRIAL = 4
 
 
 class ServerCommand(NamedTuple):

@@ -19,6 +19,7 @@ from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.optimizers import update_counts
 from hvdgluon.trainers import servers
 from hvdgluon.trainers.base import TrainerContext
+from hvdgluon.trainers.synchronous.on_servers.commands import ServerCommand
 from hvdgluon.trainers.synchronous.on_servers.work import Count, ServerUpdate
 from hvdgluon.trainers.synchronous.overlap.stream import Stream, open_stream
 from hvdgluon.trainers.synchronous.reducers import EngineReducer, Reducer
@@ -34,6 +35,8 @@ class ServerStrategy(UpdateStrategy):
     """Keeps the servers' optimizer and weights in step with what the user does between steps."""
 
     name = "kvstore-servers"
+    sends_early = False
+    """Whether the servers should update while backward runs, and be ready to take that back."""
 
     def __init__(
         self,
@@ -84,11 +87,18 @@ class ServerStrategy(UpdateStrategy):
         return self.inspect(param_indices, self.buffer.weights), 0
 
     def discard(self) -> None:
-        """Nothing is sent before the headers, because a server's update cannot be undone."""
+        """Nothing is sent before the headers."""
 
     def update(self, plan: Plan) -> Work:
         self._configure(sorted(plan.param_indices), self.context.group.rank == plan.leader)
         return ServerUpdate(self, plan)
+
+    def send_early(self, plan: Plan, stop: int, command: ServerCommand) -> None:
+        """What lies before `stop` in the buffer. `exchange` or `take_back` follows the last."""
+        raise NotImplementedError
+
+    def take_back(self, plan: Plan) -> None:
+        raise NotImplementedError
 
     def inspect(self, param_indices: Collection[int], weights: NetWeights) -> int:
         """Flags for the header, once the buffer is filled."""

@@ -1,6 +1,8 @@
 """The fused update on the servers: equal chunks, each updated and sent back as it arrives.
 
-Every chunk ends with the command, so all servers take the same step without conferring.
+Every chunk ends with the command, so all servers take the same step without conferring. A
+queued step sends its chunks while backward runs. The servers then keep their old state, in case a
+later gradient is not finite or the script has edited the weights.
 """
 
 import itertools
@@ -22,6 +24,7 @@ from hvdgluon.tensors.arrays import NetWeights
 from hvdgluon.tensors.gradients import GradientBuffer
 from hvdgluon.tensors.kernel import Pieces
 from hvdgluon.tensors.layout import Layout, TensorSpec, allocate
+from hvdgluon.tensors.optimizers import set_update_counts, update_counts
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous.on_servers.commands import (
     COMMAND_VALUES,
@@ -53,6 +56,18 @@ class StreamingStrategy(ServerStrategy):
         self._is_direct = all(spec.is_plain for spec in layout.specs)
         self._pieces = Pieces.of(layout)
         self._updated: set[int] = set()
+        self._sent = 0
+        """The chunks of this round that have left."""
+
+    def send_early(self, plan: Plan, stop: int, command: ServerCommand) -> None:
+        on_trial = command._replace(action=Action.UPDATE_ON_TRIAL)
+        self._send(self.buffer.flat, on_trial, self.context.group.rank == plan.leader, stop)
+
+    def take_back(self, plan: Plan) -> None:
+        self._wire.wait()
+        self._sent, self._servers_have_weights, self.sends_early = 0, False, False
+        if self.context.group.rank == plan.leader:
+            self._client.tell(self.context.trainer_id, "take_back")
 
     def inspect(self, param_indices: Collection[int], weights: NetWeights) -> int:
         flags = super().inspect(param_indices, weights)
@@ -65,7 +80,7 @@ class StreamingStrategy(ServerStrategy):
 
     def import_states(self, states: States) -> None:
         super().import_states(states)
-        self._updated = set(states)
+        self._updated, self.sends_early = set(states), False
 
     def _service(self, optimizer: Optimizer, states: States) -> Callable[[int], Service]:
         buffers = flatten_states(optimizer, self._layout, states)
@@ -92,6 +107,7 @@ class StreamingStrategy(ServerStrategy):
         gradient = self.buffer.flat if leads or not plan.already_summed else None
         self._exchange(gradient, count(), leads)
         self._updated.update(plan.param_indices)
+        self.sends_early = not plan.flags & Flag.EDITED_WEIGHTS
         if self._is_direct:
             self._with_weights(kernel.required().collect, weights, plan.param_indices)
             weights.note_written()
@@ -111,16 +127,28 @@ class StreamingStrategy(ServerStrategy):
         places = (self._pulled.ctypes.data, weights.addresses())
         return self._pieces.only(param_indices).run(function, *places)
 
-    def _exchange(self, flat: np.ndarray | None, command: ServerCommand, leads: bool) -> None:
-        pairs = list(zip(self._chunks.values(), self._messages, strict=True))
-        for chunk, message in pairs:
+    def _send(
+        self, flat: np.ndarray | None, command: ServerCommand, leads: bool, stop: int
+    ) -> None:
+        first = self._sent
+        for chunk, message in zip(
+            [*self._chunks.values()][first:], self._messages[first:], strict=True
+        ):
+            if chunk.stop > stop:
+                break
             message[:-COMMAND_VALUES] = 0 if flat is None else flat[chunk.start : chunk.stop]
             message[-COMMAND_VALUES:] = 0
             if leads:
                 command.write(message[-COMMAND_VALUES:])
-        self._wire.push_and_pull()
+            self._sent += 1
+        if self._sent > first:
+            self._wire.push_and_pull(slice(first, self._sent))
+
+    def _exchange(self, flat: np.ndarray | None, command: ServerCommand, leads: bool) -> None:
+        self._send(flat, command, leads, self._layout.length)
         self._wire.wait()
-        for chunk, message in pairs:
+        self._sent = 0
+        for chunk, message in zip(self._chunks.values(), self._messages, strict=True):
             self._pulled[chunk.start : chunk.stop] = message[:-COMMAND_VALUES]
         size = self._wire.values.nbytes
         self.context.stats.count_bytes(sent=size, received=size)
@@ -143,6 +171,8 @@ class StreamingService(OptimizerService):
         self._fused = FusedOptimizer(optimizer, Layout(specs), allocate(0), len(names))
         self._fused.import_buffers(state_buffers, list(self._ranges.values()))
         self._due: set[int] = set()
+        self._old_counts: dict[int, int] = {}
+        self._old_states: dict[int, list[np.ndarray]] = {}
 
     def served_keys(self) -> Iterable[int]:
         return self._ranges
@@ -151,14 +181,23 @@ class StreamingService(OptimizerService):
         buffers = self._fused.state_buffers
         return {key: [buffer[part] for buffer in buffers] for key, part in self._ranges.items()}
 
+    def take_back(self) -> None:
+        """The last update, which was on trial. The workers then send their weights."""
+        set_update_counts(self.optimizer, self._old_counts)
+        for key, old in self._old_states.items():
+            for buffer, values in zip(self._fused.state_buffers, old, strict=True):
+                buffer[self._ranges[key]] = values
+
     def receive(self, key: int, pushed: np.ndarray, stored: np.ndarray) -> None:
         command = ServerCommand.read(pushed[-COMMAND_VALUES:])
         if command.action == Action.LOAD_WEIGHTS:
             stored[:] = pushed
             return
         if not self._due:
-            self._due = set(self._ranges)
+            self._due, self._old_counts = set(self._ranges), dict(update_counts(self.optimizer))
             command.set_rate(self.optimizer, self.scheduled)
             self._fused.begin_update(self.param_indices, command.scale)
         self._due.remove(key)
+        if command.action == Action.UPDATE_ON_TRIAL:
+            self._old_states[key] = [b[self._ranges[key]].copy() for b in self._fused.state_buffers]
         self._fused.update_range(self._ranges[key].start, self._ranges[key].stop, pushed, stored)

@@ -34,15 +34,22 @@ class ServerUpdate(Work):
         self._weights_hold = self._hold(self._weights.on_all_contexts(indices))
 
     def run(self, on_backward_end: Callback, on_approval: Callback) -> bool:
-        for number in range(len(self.ready)):
+        strategy = self._strategy
+        is_early = self._plan.is_queued and not self._plan.already_summed and strategy.sends_early
+        for number, _ in enumerate(self.ready):
             self.fill(number)
+            if is_early:
+                strategy.send_early(self._plan, self._buckets[number].stop, self._count())
         on_backward_end()
         if self._plan.is_queued:
             flags = Flag.NOT_FINITE
             if self._weights_hold.wait():
-                flags = self._strategy.inspect(self._plan.param_indices, self._weights)
+                flags = strategy.inspect(self._plan.param_indices, self._weights)
             self._complete_headers(flags)
-        if is_applied := self._strategy.exchange(self._plan, self._weights, self._count):
+        if is_early and self._plan.flags & (Flag.NOT_FINITE | Flag.EDITED_WEIGHTS):
+            strategy.take_back(self._plan)
+            self._complete_headers(Flag.NONE)  # no rank reads the servers' state before that
+        if is_applied := strategy.exchange(self._plan, self._weights, self._count):
             on_approval()
         elif self._plan.is_queued:
             self._undo.apply()

@@ -5,7 +5,7 @@ import time
 import mxnet as mx
 
 from hvdgluon.comm import background
-from hvdgluon.tensors.holds import Hold, alias, overwrite
+from hvdgluon.tensors.holds import Hold, overwrite
 from hvdgluon.tensors.optimizers import loss_scaler
 from hvdgluon.tensors.parameters import gradient_arrays
 from hvdgluon.trainers.base import TrainerContext
@@ -93,13 +93,12 @@ class QueuedStep(QueuedCall):
             self._send_statistics()
 
     def _send_statistics(self) -> None:
-        held = self._arrays if self._guards[0].wait() else []
-        self._aliases = [list(map(alias, arrays)) for arrays in held]
-        self._statistics.send(self._aliases, self._own_sample_count)
+        self._arrays = self._arrays if self._guards[0].wait() else []
+        self._statistics.send(self._arrays, self._own_sample_count, are_held=True)
 
     def _note_approval(self) -> None:
         if self._averages:
-            self._statistics.receive(self._aliases)
+            self._statistics.receive(self._arrays, are_held=True)
         super()._note_approval()
         for hold in self._guards:
             hold.release()
@@ -118,7 +117,7 @@ class QueuedStep(QueuedCall):
             overwrite(array, mx.nd.zeros(array.shape, mx.cpu(), array.dtype, array.stype))
         if not self._averages:  # a NaN would stay for good
             self._send_statistics()
-        self._statistics.receive(self._aliases)
+        self._statistics.receive(self._arrays, are_held=True)
 
     def _close(self, error: BaseException | None = None) -> None:
         super()._close(error)
