@@ -103,6 +103,8 @@ def _environment(spec: JobSpec, slot: Slot, rendezvous: Rendezvous) -> dict[str,
     env.setdefault("PYTHONUNBUFFERED", "1")  # or a killed process would lose its last lines
     # A set of strings then has one order on all ranks, and in the run that resumes this one.
     env["PYTHONHASHSEED"] = env.get("PYTHONHASHSEED") or "0"
+    if slot.role == "server":  # its idle threads would spin on the cores of the host's workers
+        env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # The maths libraries fall back on OMP_NUM_THREADS, so a user's value must stand alone.
     if not env.get("OMP_NUM_THREADS"):
         for name in _THREAD_VARIABLES:
