@@ -20,9 +20,9 @@ def need_lab():
         missing(str(error))
 
 
-def small_tmpfs(folder):
-    """A command prefix under which `folder` holds only 256 KiB."""
-    mount = 'mount -t tmpfs -o size=256k small "$0" && exec "$@"'
+def small_tmpfs(folder, kib=256):
+    """A command prefix under which `folder` holds only so much."""
+    mount = f'mount -t tmpfs -o size={kib}k small "$0" && exec "$@"'
     prefix = ["unshare", "--mount", "sh", "-c", mount, str(folder)]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
         missing("Mounting a small file system needs root.")

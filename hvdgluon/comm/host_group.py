@@ -14,7 +14,7 @@ from hvdgluon.launch.exits import lost_peer_error
 from hvdgluon.tensors.batch_norm import Meeting
 
 _LINE = 64  # a cache line, which holds a semaphore (32 bytes) and then a count of barriers
-_PAGE_VALUES = 1 << 16
+_PAGE_VALUES = 1 << 15
 _SPIN_SECONDS = 0.001
 _CHECK_NANOSECONDS = 200_000_000
 

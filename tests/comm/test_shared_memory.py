@@ -87,7 +87,7 @@ def train_twice_with_too_little_room():
 
 
 def test_too_little_shared_memory_falls_back_with_one_warning():
-    private = small_tmpfs("/dev/shm")
+    private = small_tmpfs("/dev/shm", 1500)  # enough for the ranks to meet, but not for a trainer
     script = (
         "import sys; sys.path.append('comm')\n"
         "import hvdgluon as hg, test_shared_memory as t\n"

@@ -10,6 +10,7 @@ import warnings
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon, nd
+from mxnet.contrib.amp.loss_scaler import LossScaler
 from mxnet.gluon import nn
 
 import hvdgluon as hg
@@ -28,6 +29,7 @@ OPTIMIZERS = {
     "dcasgd": {},
     "own": {},
 }
+LOSS_SCALE = LossScaler().loss_scale
 COMMON = {"wd": [0, 0.01], "clip_gradient": [None, 0.05], "rescale_grad": [1, 0.5]}
 
 
@@ -61,6 +63,7 @@ class Program:
         self.data = np.random.RandomState(seed)
         self.widths = [self.pick(2, 5, 40) for _ in range(self.pick(1, 2, 3))]
         self.hybridized, self.log = self.pick(False, True), []
+        self.kind = self.pick("plain", "plain", "loss scaler", "float16")
         self.net = self.build_net()
         self.samples = self.accumulate = 0
         self.pending = self.unsummed = self.adds = False
@@ -83,7 +86,10 @@ class Program:
         return weights(self.net)
 
     def build_net(self):
-        net = self.world.initialize(TwoHeads(self.widths))
+        net = TwoHeads(self.widths)
+        if self.kind == "float16":
+            net.heads.cast("float16")
+        self.world.initialize(net)
         net.body.hybridize(self.hybridized)
         return net
 
@@ -95,7 +101,7 @@ class Program:
             self.trainer.flush()
             for parameter in self.trained() if self.world.is_reference else ():
                 parameter.grad_req = "write"
-        self.name = self.pick(*OPTIMIZERS)
+        self.name = self.pick(*(("sgd", "own") if self.kind == "float16" else OPTIMIZERS))
         options = OPTIMIZERS[self.name] | COMMON
         self.settings = {name: self.pick(*values) for name, values in options.items()}
         self.scheduled = self.pick(False, True)
@@ -108,7 +114,11 @@ class Program:
         if self.scheduled:
             rate = {"lr_scheduler": mx.lr_scheduler.FactorScheduler(2, 0.8, base_lr=0.05)}
         optimizer = self.name, self.settings | rate
-        return self.world.trainer(self.net, optimizer, accumulate=self.accumulate)
+        trainer = self.world.trainer(self.net, optimizer, accumulate=self.accumulate)
+        if self.kind == "loss scaler":  # what amp.init_trainer does
+            trainer._amp_loss_scaler, trainer._amp_original_scale = LossScaler(), trainer._scale
+            trainer._scale /= LOSS_SCALE  # as after scale_loss, which a rank may not reach
+        return trainer
 
     def backward(self):
         """Some ranks may have no samples, and one head may be left out."""
@@ -120,10 +130,17 @@ class Program:
         if len(x):
             with autograd.record():
                 hidden = self.net.body(nd.array(x))
-                loss = sum(LOSS(self.net.heads[head](hidden), nd.array(y)) for head in heads)
+                loss = sum(LOSS(self.scores(head, hidden), nd.array(y)) for head in heads)
+                loss = loss * LOSS_SCALE if self.kind == "loss scaler" else loss
             loss.backward()
         self.samples += len(x)
         self.pending = self.unsummed = True
+
+    def scores(self, head, hidden):
+        """The CPU has no float16 matrix product. The gradient of astype() ignores 'add'."""
+        layer = self.net.heads[head]
+        weight, bias = (nd.cast(p.data(), "float32") for p in (layer.weight, layer.bias))
+        return nd.dot(hidden, weight, transpose_b=True) + bias
 
     def step(self):
         call = self.pick("step", "update") if self.accumulate == 1 else "step"
@@ -198,8 +215,10 @@ def compare(seed, world):
         expected = Program(seed, World(world.size, world.folder)).run()
         program = Program(seed, world)
         try:
+            # Each rank rounds its own share of a float16 gradient, whose last place is 1e-3 of it.
+            tolerance = 3e-3 if program.kind == "float16" else 2e-5
             for ours, theirs in zip(program.run(), expected, strict=True):
-                np.testing.assert_allclose(ours, theirs, rtol=0, atol=2e-5)
+                np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
         except Exception as error:
             raise AssertionError(f"program {seed}: {program.log}") from error
 

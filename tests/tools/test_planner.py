@@ -62,7 +62,8 @@ def test_the_worked_example_needs_neither_mxnet_nor_matplotlib():
         ({"step_seconds": 9}, ("dedicated", 8, 8), 10, "compute"),
         ({"fabric": 2e9}, ("dedicated", 8, 8), 9, "fabric"),
         ({"fabric": 2e9}, ("allreduce", 8), 8, "fabric"),
-        ({"latency": 1}, ("allreduce", 4), 1.5 + 2 * 8 * 3, "latency"),
+        ({"latency": 1}, ("allreduce", 4), 1 + 1.5 + 2 * 3 * 3, "latency"),  # it blocks
+        ({"latency": 1, "step_seconds": 20}, ("allreduce", 4), 20 + 1.5 + 2 * 3 * 3, "latency"),
         ({"latency": 0.01, "step_seconds": 9}, ("dedicated", 8, 8), 10.03, "compute"),
         ({"update_rate": 25e6, "sum_rate": 1e9}, ("dedicated", 8, 2), 7, "server update"),
     ],
@@ -105,13 +106,12 @@ def test_overlapped_steps_worked_by_hand(changes, seconds, bottleneck):
     assert (found.step_seconds, found.bottleneck) == (pytest.approx(seconds), bottleneck)
 
 
-def test_updates_on_the_servers_block_only_where_there_are_servers():
+def test_forward_waits_for_all_weights_only_where_servers_update_them():
     options = [*EXAMPLE, "--data-time", "300ms", "--largest-layer", "25%", "--latency", "0"]
     ring, *others = planned(*options, "--update-on-kvstore")["predictions"]
     assert ring["step_seconds"] == pytest.approx(ring["exchange_seconds"] + 0.25)
-    assert [found["blocks"] for found in (ring, *others)] == [False, True, True]
     for found in others:
-        assert found["step_seconds"] == pytest.approx(found["exchange_seconds"] + 1.3)
+        assert found["step_seconds"] == pytest.approx(found["exchange_seconds"] + 0.5)
 
 
 def test_slow_loading_needs_fewer_servers():

@@ -11,7 +11,7 @@ Architecture = Literal["allreduce", "dedicated", "colocated"]
 FORWARD_SHARE = 1 / 3  # of the compute: backward does two products for each of forward's
 TCP_EFFICIENCY = 1448 / 1514  # the payload of a full Ethernet frame
 MOST_WORKERS = 1024
-_SUMS_IN_A_MESSAGE = 8  # a trainer's message lasts as long as so many empty sums
+_SHORT_SECONDS = 0.005  # a trainer queues its steps whenever an empty sum is quicker
 _BYTES_OF_A_CORE = 170e6  # a second, from one engine through the lab to another
 _BUSY = 1 / 3  # of the cores' time. The work comes in bursts, so more already delays a step.
 _LEAST_GAIN = 1.25  # of doubling the workers, below which scaling has stopped
@@ -118,8 +118,11 @@ def predict(
         "latency": opening + closing,
         "data loading": problem.data_seconds,
     }
-    blocks = problem.tables is not None or (problem.update_on_servers and servers > 0)
-    step = _step_seconds(problem, exchange, opening, closing, blocks=blocks)
+    blocks = problem.data_seconds + problem.step_seconds < opening and opening > _SHORT_SECONDS
+    on_servers = problem.update_on_servers and servers > 0
+    step = problem.data_seconds + problem.step_seconds + exchange + closing
+    if not blocks:
+        step = _queued_seconds(problem, exchange, opening, closing, on_servers=on_servers)
     on_cores = workers * problem.step_seconds + fabric_bytes / _BYTES_OF_A_CORE
     return Prediction(
         architecture,
@@ -132,7 +135,7 @@ def predict(
         seconds=seconds,
         exchange_seconds=exchange,
         blocks=blocks,
-        round_trips=sum(trips),
+        round_trips=trips[1] if blocks else sum(trips),
         cores_are_the_limit=bool(problem.cores and on_cores > _BUSY * problem.cores * step),
     )
 
@@ -142,30 +145,24 @@ def round_trips(architecture: Architecture, workers: int, *, has_tables: bool) -
 
     A sum on the servers is one round trip, and sums in flight share it. Horovod makes one pass
     round its ring at a time, each of `workers - 1` round trips. A sum waits for the pass that is
-    under way, is announced in the next, and travels in a third. The gradients and the verdict on
-    them share one announcement.
+    under way, is announced in the next, and travels in a third.
     """
     if workers == 1 and architecture != "dedicated":
         return 0, 0
-    opening, closing = (
-        (3 * (workers - 1), 5 * (workers - 1)) if architecture == "allreduce" else (1, 1)
-    )
-    return opening, closing + 2 * opening * has_tables  # the rows take two more sums
+    trips = 3 * (workers - 1) if architecture == "allreduce" else 1
+    return trips, trips * (1 + 2 * has_tables)  # the rows take two more sums
 
 
-def _step_seconds(
-    problem: Problem, exchange: float, opening: float, closing: float, *, blocks: bool
+def _queued_seconds(
+    problem: Problem, exchange: float, opening: float, closing: float, *, on_servers: bool
 ) -> float:
     """`opening` and `closing` are the seconds of the step's round trips."""
-    compute = problem.step_seconds
-    if blocks:
-        return problem.data_seconds + compute + exchange + opening + closing
-    # Compute and the exchange are a pipeline of layers, or of messages if those are larger. If the
-    # exchange is the slower, it idles during the last layer's backward and forward, and while the
-    # ranks agree. If compute is, it waits for the first layer's sum.
-    message = min(1, _SUMS_IN_A_MESSAGE * opening / exchange) if exchange else 0
-    share = max(problem.largest_layer, message)
-    pipeline = closing + max(compute + share * exchange, exchange + max(share * compute, opening))
+    compute, share = problem.step_seconds, problem.largest_layer
+    # Compute and the exchange are a pipeline of layers. If the exchange is the slower, it idles
+    # during the last layer's backward and forward, and while the ranks agree. If compute is, it
+    # waits for the first layer's sum. Servers that update return all weights before forward.
+    idle = compute * (FORWARD_SHARE + (1 - FORWARD_SHARE) * share if on_servers else share)
+    pipeline = closing + max(compute + share * exchange, exchange + max(idle, opening))
     # The script waits for the loss before it loads, so loading overlaps everything but forward.
     return max(pipeline, problem.data_seconds + FORWARD_SHARE * compute)
 
@@ -178,7 +175,7 @@ def _bytes_exchanged(problem: Problem, workers: int, *, has_servers: bool) -> fl
 
 def seconds_alone(problem: Problem) -> float:
     """The step of a worker that loads its data and exchanges nothing."""
-    return _step_seconds(problem, 0, 0, 0, blocks=problem.tables is not None)
+    return _queued_seconds(problem, 0, 0, 0, on_servers=False)
 
 
 def worker_traffic(problem: Problem, workers: int) -> float:

@@ -100,8 +100,6 @@ def make_plan(
             f"The {problem.cores} shared cores are the limit for {', '.join(limited)}, so a step "
             "will take longer there than predicted."
         )
-    if problem.tables:
-        notes.append("With sparse gradients the step blocks, so nothing overlaps the exchange.")
     costs = rank_by_cost(problem, workers, prices, also=[servers]) if prices else []
     gpu = judge_gpu_servers(problem, workers, prices)
     return Plan(problem, workers, needed, options, costs, gpu, notes)

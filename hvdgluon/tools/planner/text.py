@@ -73,7 +73,7 @@ def _assumptions(problem: Problem) -> str:
     if problem.data_seconds:
         text += f" A batch takes {format_seconds(problem.data_seconds)} to load."
     if problem.update_on_servers:
-        text += " Where servers update the weights, the step blocks."
+        text += " Where servers update the weights, forward waits for all of them."
     return text
 
 
