@@ -178,13 +178,13 @@ def test_more_of_any_work_never_shortens_a_step(problem, setting, factor):
 @pytest.mark.parametrize(
     ("rows", "sparse_weights", "setting", "link", "size", "latencies"),
     [
-        (32, False, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 84),
-        (32, True, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 84),
-        (32, False, ("dedicated", 4, 2), "worker link", 400 + 128 * (64 + 8), 9),
-        (32, True, ("dedicated", 4, 2), "worker link", 400 + 32 * (64 + 16), 9),
-        (32, True, ("dedicated", 4, 2), "server link", 2 * (400 + 32 * (64 + 16)), 9),
-        (32, True, ("colocated", 4), "worker link", 1.5 * (400 + 32 * (64 + 16)), 9),
-        (500, False, ("dedicated", 4, 2), "worker link", 400 + 1000 * 64 + 2000 * 8, 9),
+        (32, False, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 54),
+        (32, True, ("allreduce", 4), "worker link", 1.5 * (400 + 128 * (64 + 8)), 54),
+        (32, False, ("dedicated", 4, 2), "worker link", 400 + 128 * (64 + 8), 7),
+        (32, True, ("dedicated", 4, 2), "worker link", 400 + 32 * (64 + 16), 7),
+        (32, True, ("dedicated", 4, 2), "server link", 2 * (400 + 32 * (64 + 16)), 7),
+        (32, True, ("colocated", 4), "worker link", 1.5 * (400 + 32 * (64 + 16)), 7),
+        (500, False, ("dedicated", 4, 2), "worker link", 400 + 1000 * 64 + 2000 * 8, 7),
     ],
 )
 def test_sparse_traffic_worked_by_hand(rows, sparse_weights, setting, link, size, latencies):
@@ -336,18 +336,18 @@ def test_results_calibrate_an_engine_whose_runs_were_held_back_by_a_link(tmp_pat
 
     training = Training("mlp", "digits", 1, 64, 0.1, 0)
     # The link idles in forward, in the last of eight layers' backward, and for the latency.
-    runs = [run("horovod", 0, 8e6, 3 + 6 / 8 + 0.8 + 2000), run("kvstore", 1, 8e9, 500)]
+    runs = [run("horovod", 0, 8e6, 3 + 6 / 8 + 0.6 + 2000), run("kvstore", 1, 8e9, 500)]
     write_format_1(Results(training, 250_000, 2, 1, 10, runs=runs), tmp_path / "results.json")
     found = planned("--from", tmp_path, "--bandwidth", "2MB/s")
     assert found["inputs"]["engines"]["allreduce_efficiency"] == pytest.approx(0.5)
-    assert found["predictions"][0]["step_seconds"] == pytest.approx(1.0005 + 0.009 / 8)
+    assert found["predictions"][0]["step_seconds"] == pytest.approx(1.0003 + 0.009 / 8)
     assert "kvstore is not calibrated" in found["notes"][1]
     assert planned("--from", tmp_path, "--batch-size", 64)["inputs"]["step_seconds"] == 0.018
 
 
 @pytest.mark.parametrize(
     ("step_ms", "compute_ms", "wait_ms"),
-    [(100 + 80 + 20 + 2000.8, 240, 1860), (30 + 2000.5, 1930, 0), (30 + 2000.5, 0, 1930)],
+    [(100 + 80 + 20 + 2000.6, 240, 1860), (30 + 2000.3, 1930, 0), (30 + 2000.3, 0, 1930)],
     ids=["blocking", "link taken for compute", "compute hidden by the link"],
 )
 def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
@@ -370,7 +370,7 @@ def test_a_script_calibrates_alike_whether_or_not_its_steps_blocked(
 
 @pytest.mark.parametrize(
     ("time_ms", "step_ms", "efficiency"),
-    [({}, 80 + 20 + 2000.8, 0.5), ({"data": 100}, 30 + 2000.5, 0.5), ({}, 900, 1)],
+    [({}, 80 + 20 + 2000.6, 0.5), ({"data": 100}, 30 + 2000.3, 0.5), ({}, 900, 1)],
     ids=["blocking", "overlapping", "faster than its link"],
 )
 def test_a_built_in_run_is_read_according_to_its_loop(time_ms, step_ms, efficiency, tmp_path):
@@ -380,12 +380,12 @@ def test_a_built_in_run_is_read_according_to_its_loop(time_ms, step_ms, efficien
     write_format_1(results, tmp_path / "results.json")
     found = planned("--from", tmp_path)
     assert found["inputs"]["engines"]["allreduce_efficiency"] == pytest.approx(efficiency)
-    assert found["predictions"][0]["step_seconds"] == pytest.approx(1 / efficiency + 0.0305)
+    assert found["predictions"][0]["step_seconds"] == pytest.approx(1 / efficiency + 0.0303)
 
 
 def test_results_tell_the_tables_and_calibrate_on_the_rows(monkeypatch):
     # Two workers touch 64 rows each, of 64 + 8 bytes, and the link carries that in 100 ms.
-    run = RunResult("", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=210.4, compute_ms=9)
+    run = RunResult("", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=204.95, compute_ms=9)
     results = Results(Training("any", "any", 1, 64, 0.1, 0), 16_000_000, 2, 1, 10, runs=[run])
     results.sparse_bytes, results.touched_bytes = 64_000_000, 128
     monkeypatch.setattr(measured, "read_results", lambda path: results)

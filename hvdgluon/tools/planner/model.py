@@ -112,13 +112,13 @@ def predict(
     opening, closing = (2 * count * problem.latency for count in trips)
     if servers and closing:  # TCP spreads a burst over half a round trip
         closing += problem.latency
+    blocks = problem.data_seconds + problem.step_seconds < opening and opening > _SHORT_SECONDS
     seconds = {
         "compute": problem.step_seconds,
         **overlapping,
-        "latency": opening + closing,
+        "latency": closing if blocks else opening + closing,
         "data loading": problem.data_seconds,
     }
-    blocks = problem.data_seconds + problem.step_seconds < opening and opening > _SHORT_SECONDS
     on_servers = problem.update_on_servers and servers > 0
     step = problem.data_seconds + problem.step_seconds + exchange + closing
     if not blocks:
