@@ -2,14 +2,15 @@
 
 import os
 import re
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import IO, TYPE_CHECKING, Any, Protocol
 
 from mxnet.gluon import Block
 
 from hvdgluon.checkpoints import background as writer
 from hvdgluon.checkpoints import files, weights
-from hvdgluon.checkpoints.folder import STATE, WEIGHTS, Folder
+from hvdgluon.checkpoints.copies import Copies, announce_copy
+from hvdgluon.checkpoints.folder import STATE, WEIGHTS, Folder, Newest
 from hvdgluon.checkpoints.from_root import shared_file
 from hvdgluon.checkpoints.generators import Generators
 from hvdgluon.checkpoints.position import Position
@@ -47,8 +48,9 @@ def save_checkpoint(
     keep: int = 3,
     background: bool = False,
 ) -> None:
-    """Save all that a run needs to go on. All ranks call it together, and rank 0 writes.
+    """Save all that a run needs to go on. All ranks call it together.
 
+    Rank 0 writes it, and each host that does not see rank 0's folder keeps a copy.
     With an AsyncTrainer or an ElasticTrainer, one worker calls it alone, for the shared model.
 
     Args:
@@ -57,7 +59,8 @@ def save_checkpoint(
         extra: rank 0's own values: JSON-like ones, tuples, bytes and arrays.
         keep: how many checkpoints stay there.
         background: return once the state is copied. If the write then fails, the next
-            checkpoint call raises, or the process exits with an error.
+            checkpoint call raises, or the process exits with an error. A save that needs copies
+            on other hosts still waits for them.
     """
     call = "save_checkpoint"
     group = _checked_group(target, net, trainer, is_saving=True)
@@ -79,16 +82,23 @@ def save_checkpoint(
     if group is current_group():
         state |= Generators(group, current_job().ctx).state_dict()
 
+    copies = _copies_of(target, group, call)
+    keepers = copies.find_keepers() if copies else []
+    latest = copies.latest if copies else Newest(0, 0)
+    background = background and not keepers
+
     def save() -> None:
         store = open_target(target)
         writer.finish()
         weights.check_initialized(net)
         packed = files.pack(
-            files.weights_of(net, stand_ins, background), archive.flatten(state, background)
+            files.weights_of(net, stand_ins, background),
+            archive.flatten(state, background),
+            after=latest.time or 0,
         )
 
         def write() -> None:
-            store.write(packed, keep)
+            store.write(packed, keep, latest.number + 1)
             release_freed_memory()
 
         if background:
@@ -97,12 +107,14 @@ def save_checkpoint(
             write()
 
     group.on_root(save, call)
+    if copies and keepers:
+        copies.spread(keepers, keep)
 
 
 def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any = None) -> Any:
     """Resume from the newest checkpoint, and return its `extra`. All ranks call it together.
 
-    The job may have another size and engine than the one that saved. Only rank 0 reads `target`.
+    The job may have another size and engine than the one that saved. Any host may hold it.
     Every rank raises FileNotFoundError if there is no checkpoint yet, and ValueError, with nothing
     changed, if it is damaged, of another model or of a newer format.
     """
@@ -134,14 +146,26 @@ def load_checkpoint(target: Target, net: Block, trainer: Any = None, loader: Any
 def load_extra(target: Target) -> Any:
     """The `extra` of the newest checkpoint, for a program that needs it to build the net.
 
-    It needs no job, and raises as `load_checkpoint` does.
+    It needs no job, reads this host's folder, and raises as `load_checkpoint` does.
     """
     _check_target(target)
     return read_checkpoint(target, solo_group())[1]["extra"]
 
 
 def read_checkpoint(target: Target, group: Group) -> tuple[str, dict[str, Any]]:
-    """The newest one's name and state. Only rank 0 reads `target`."""
+    """The newest one's name and state. One rank reads it: the first whose copy is whole."""
+    copies = _copies_of(target, group, "load_checkpoint")
+    first, *others = copies.holders() if copies else [0]
+    try:
+        return _read_on(first, target, group)
+    except UsageError:
+        for holder in others:
+            with suppress(UsageError):
+                return _read_on(holder, target, group)
+        raise
+
+
+def _read_on(root: int, target: Target, group: Group) -> tuple[str, dict[str, Any]]:
     call = "load_checkpoint"
     found: dict[str, IO[bytes]] = {}
 
@@ -150,12 +174,27 @@ def read_checkpoint(target: Target, group: Group) -> tuple[str, dict[str, Any]]:
         label, opened = open_target(target).read(stack)
         files.verify(label, opened)
         found.update(opened)
+        if root:
+            announce_copy(group, label)
         return label
 
     with ExitStack() as stack:
-        label = group.on_root(open_newest, call)
-        shared = {name: shared_file(group, found.get(name), call) for name in (WEIGHTS, STATE)}
+        label = group.on_root(open_newest, call, root)
+        shared = {
+            name: shared_file(group, found.get(name), call, root) for name in (WEIGHTS, STATE)
+        }
         return label, files.unpack(label, shared)
+
+
+def _copies_of(target: Target, group: Group, call: str) -> Copies | None:
+    if len(group.hosts.leaders) == 1:
+        return None
+
+    def is_a_folder() -> bool:
+        writer.finish()
+        return "://" not in str(target)
+
+    return Copies(group, Folder(target), call) if group.on_root(is_a_folder, call) else None
 
 
 def open_target(target: Target) -> "Folder | RedisCheckpoints":

@@ -1,9 +1,10 @@
-"""The three files of a checkpoint. docs/api.md describes the format."""
+"""The three files of a checkpoint. docs/formats.md describes the format."""
 
 import hashlib
 import io
 import json
 import struct
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import IO, Any
@@ -14,7 +15,7 @@ from mxnet.gluon import Block, Parameter
 from mxnet.ndarray.ndarray import _DTYPE_NP_TO_MX
 
 from hvdgluon import migrations
-from hvdgluon.checkpoints.folder import MANIFEST, STATE, WEIGHTS, Files, Writers
+from hvdgluon.checkpoints.folder import LONGEST_MANIFEST, MANIFEST, STATE, WEIGHTS, Files, Writers
 from hvdgluon.errors import UsageError
 from hvdgluon.storage import archive
 from hvdgluon.tensors.parameters import by_place, read_weight
@@ -23,7 +24,6 @@ FORMAT = migrations.CHECKPOINT_FORMAT
 _KIND = "checkpoint"
 _LIST, _ARRAY, _ARRAY_IN_NUMPY_MODE = 0x112, 0xF993FAC9, 0xF993FACA  # the marks of mx.nd.save
 _BLOCK_BYTES = 1 << 20
-_LONGEST_MANIFEST = 1 << 16
 
 Weights = Mapping[str, Callable[[], np.ndarray]]
 
@@ -37,8 +37,8 @@ def weights_of(net: Block, shared: Mapping[Parameter, np.ndarray], copies: bool)
     return {name: read().view for name, read in reads.items()} if copies else reads
 
 
-def pack(weights: Weights, state: archive.Flattened) -> Writers:
-    """To be called in their order."""
+def pack(weights: Weights, state: archive.Flattened, after: float = 0) -> Writers:
+    """To be called in their order. Its time is past `after`, however the hosts' clocks differ."""
     mark = _ARRAY_IN_NUMPY_MODE if mx.util.is_np_shape() else _ARRAY
     checksums = {}
 
@@ -47,7 +47,8 @@ def pack(weights: Weights, state: archive.Flattened) -> Writers:
         checksums[name] = hashing.hash.hexdigest()
 
     def write_manifest(file: IO[bytes]) -> None:
-        file.write(json.dumps({"format": FORMAT, "sha256": checksums}, indent=1).encode())
+        manifest = {"format": FORMAT, "time": max(time.time(), after + 1e-3), "sha256": checksums}
+        file.write(json.dumps(manifest, indent=1).encode())
 
     return {
         WEIGHTS: partial(checked, WEIGHTS, partial(_write_weights, weights, mark)),
@@ -58,7 +59,7 @@ def pack(weights: Weights, state: archive.Flattened) -> Writers:
 
 def verify(label: str, files: Files) -> None:
     try:
-        manifest = json.loads(files[MANIFEST].read(_LONGEST_MANIFEST))
+        manifest = json.loads(files[MANIFEST].read(LONGEST_MANIFEST))
         archive.check_version(manifest["format"], FORMAT, label)
         checksums = {name: manifest["sha256"][name] for name in (WEIGHTS, STATE)}
     except UsageError:

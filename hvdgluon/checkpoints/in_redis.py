@@ -26,7 +26,8 @@ class RedisCheckpoints:
         self._connection = connect(url)
         self._list = self._connection.key("checkpoints")
 
-    def write(self, files: Writers, keep: int) -> None:
+    def write(self, files: Writers, keep: int, least_number: int = 1) -> None:
+        """A list keeps the order here, so they have no numbers."""
         connection, contents = self._connection, {name: io.BytesIO() for name in files}
         for name, write in files.items():
             write(contents[name])
