@@ -1,10 +1,11 @@
-"""The lost hosts of `faults.py`. A job of four workers on two hosts loses one, goes on with two,
-and gets the host back from its discovery script, again and again.
+"""The lost hosts of `faults.py`. A job of four workers on two hosts with disks of their own loses
+one, goes on with two, and gets the host back from its discovery script, again and again.
 """
 
 import json
 import os
 import random
+import shutil
 import sys
 import tempfile
 import time
@@ -94,7 +95,7 @@ def _start(engine: str, site: SshLab, hosts: _Hosts) -> WatchedJob:
     command = [sys.executable, "-m", "hvdgluon", "run", "-n", "4", "--backend", engine]
     command += ["--min-workers", "2", "--host-discovery-script", str(hosts.script)]
     command += ["--max-restarts", "0", "--ssh-options", site.options, "--"]
-    command += [sys.executable, str(WORKER), str(site.folder / "checkpoints"), "--any-size"]
+    command += [sys.executable, str(WORKER), str(site.disks.path / "checkpoints"), "--any-size"]
     return WatchedJob([*command, "--pause", "0.02"], {}, mark=str(site.folder))
 
 
@@ -107,6 +108,7 @@ def _lose_one(job: WatchedJob, site: SshLab, hosts: _Hosts, kind: str, draw: ran
     lost_at = time.monotonic()
     if kind != "withdrawal":
         site.kill_processes(victim)
+        shutil.rmtree(site.disks.of(victim) / "checkpoints")
         if victim not in (blamed := job.wait_for("failed").detail) or "was lost" not in blamed:
             raise job.failure(f"Lost {victim}, but the launcher said: {blamed}")
     hosts.listed.remove(victim)

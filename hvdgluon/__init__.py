@@ -70,6 +70,10 @@ _HOMES = {
     "sync_batch_norm": "trainers.batch_norm.convert",
 }
 
+# Every launcher sets one of these.
+_RANKS = {"DMLC_ROLE", "HOROVOD_RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "RANK"}
+if os.environ.keys() & _RANKS:
+    import_module("hvdgluon.launch.first_import").take_place()
 if os.environ.get("SLURM_TASK_PID") == str(os.getpid()):
     import_module("hvdgluon.launch.outer.joining").report_early_failure_at_exit()
 

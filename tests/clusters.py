@@ -11,12 +11,10 @@ import time
 
 import numpy as np
 import psutil
+import ssh_lab
 from conformance.world import World
 from needs import missing, need_lab
 from paths import ROOT
-
-sys.path.append(str(ROOT / "benchmarks"))
-import ssh_lab
 
 RUN = [sys.executable, "-m", "hvdgluon", "run"]
 FIRST, SECOND, HUB = "198.18.0.1", "198.18.0.2", "198.18.0.254"

@@ -9,10 +9,10 @@ import tempfile
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 from needs import missing, need_lab
 from paths import TESTS
+from ssh_lab import Disks, kill_together, processes_in
 
 from hvdgluon.launch.lab.network import Lab
 
@@ -33,7 +33,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
-SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0,bf_interval=1
 MpiDefault=none
 MailProg=/bin/true
 JobRequeue=1
@@ -53,6 +53,7 @@ class Slurm:
         self.hub = lab.namespaces[lab.hub.address]
         hosts = lab.hosts if separate_hosts else [lab.hub, lab.hub]
         self.namespaces = {n: lab.namespaces[h.address] for n, h in zip(NODES, hosts, strict=True)}
+        self.disks, self.daemons = Disks(folder), []
         self.variables = {"SLURM_CONF": str(folder / "slurm.conf")}
 
     def start(self, *command, env=None, cwd=TESTS, **options):
@@ -100,6 +101,12 @@ class Slurm:
 
     def wait_until_idle(self):
         self.wait_until(lambda: not self.output("squeue", "--noheader"))
+
+    def wait_for_both_nodes(self):
+        self.wait_until(lambda: self.run("sinfo", "-h", "-o", "%D %t").stdout == "2 idle\n")
+
+    def processes(self, node):
+        return processes_in(self.namespaces[node], self.daemons)
 
     def cancel_all(self):
         self.run("scancel", "--partition=all")
@@ -152,7 +159,7 @@ def private_slurm(separate_hosts=False, cpus=8, kill_wait=10):
                 streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
                 env = os.environ | slurm.variables
                 daemon = namespace.call(lambda: subprocess.Popen(command, env=env, **streams))
-            stack.enter_context(daemon)
+            slurm.daemons.append(stack.enter_context(daemon).pid)
             stack.callback(daemon.kill)
 
         files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
@@ -162,18 +169,15 @@ def private_slurm(separate_hosts=False, cpus=8, kill_wait=10):
         start_daemon("slurmctld", slurm.hub, slurmctld, "-D", "-i")
         slurm.wait_until(lambda: "Running as primary" in slurm.logs())
         for node, namespace in slurm.namespaces.items():
-            start_daemon(node, namespace, slurmd, "-D", "-N", node)
-        slurm.wait_until(lambda: slurm.run("sinfo", "-h", "-o", "%D %t").stdout == "2 idle\n")
+            start_daemon(node, namespace, *slurm.disks.mounted(node), slurmd, "-D", "-N", node)
+        slurm.wait_for_both_nodes()
         yield slurm
 
 
 def _end_processes_in(lab):
     """slurmstepd and its tasks are not our children, but only we start anything in the lab."""
-    ours = {os.readlink(f"/proc/self/fd/{space.descriptor}") for space in lab.namespaces.values()}
-    for process in psutil.process_iter():
-        with contextlib.suppress(OSError, psutil.Error):
-            if process.pid != os.getpid() and os.readlink(f"/proc/{process.pid}/ns/net") in ours:
-                process.kill()
+    for namespace in lab.namespaces.values():
+        kill_together(processes_in(namespace, [os.getpid()]))
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch import slurm
 from hvdgluon.launch.cluster import DEFAULT_WAIT_SECONDS, Cluster, Launcher, Nodes
 from hvdgluon.launch.hostfile import HostEntry, read_hosts
-from hvdgluon.launch.outer_job import ALONE_VARIABLE, JOINED_VARIABLE
+from hvdgluon.launch.outer_job import ALONE_VARIABLE, is_below_a_rank
 
 LauncherName = Annotated[
     str | None,
@@ -61,7 +61,8 @@ MinWorkers = Annotated[
 DiscoveryScript = Annotated[
     str | None,
     typer.Option(
-        metavar="PATH", help="A program that prints the hosts as HOST:SLOTS. It is polled."
+        metavar="PATH",
+        help="A program that prints the hosts as in a hostfile, or as HOST:SLOTS. It is polled.",
     ),
 ]
 WaitForHosts = Annotated[
@@ -139,7 +140,7 @@ def _usual_launcher(hosts: str | None, in_lab: bool) -> str:
     """A job that a rank starts, or a task that is to run alone, stays on that host."""
     if hosts is not None:
         return "ssh"
-    is_in_a_rank = bool(os.environ.keys() & {"HVDGLUON_RANK", JOINED_VARIABLE})
+    is_in_a_rank = "HVDGLUON_RANK" in os.environ or is_below_a_rank()
     if (
         in_lab
         or is_in_a_rank

@@ -22,10 +22,10 @@ from hvdgluon.comm.loading import LoadingLog
 from hvdgluon.comm.watchdog import Watchdog
 from hvdgluon.cuda import warn_if_cuda_mxnet_was_replaced
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.launch import outer_job
+from hvdgluon.launch import first_import, outer_job
 from hvdgluon.launch.exits import leave_at_exit
 from hvdgluon.launch.outer import joining
-from hvdgluon.launch.outer.endpoint import find_endpoint
+from hvdgluon.launch.outer.endpoint import find_leader
 from hvdgluon.storage.codec import Labelled, read
 from hvdgluon.tensors.threads import limit_threads
 from kvstore.heap import keep_freed_memory
@@ -191,7 +191,9 @@ def _join(mode: str, timeout: float) -> Group:
     watchdog.rank, watchdog.stall_log = backend.rank, backend.stall_log or watchdog.stall_log
     group = Group(backend, watchdog, _loading)
     group.operator_sums.connect()
-    if backend.name != "local":
+    if backend.name == "local":
+        first_import.report_running_alone()
+    else:
         outer_job.mark_as_joined()
         leave_at_exit(group.leave)
     return group
@@ -199,8 +201,8 @@ def _join(mode: str, timeout: float) -> Group:
 
 def _meet(outer: outer_job.OuterJob, watchdog: Watchdog) -> None:
     with watchdog.during("init"):  # MPI would wait for ever
-        endpoint = find_endpoint(outer, watchdog.timeout)
-    if threads := joining.join(outer, endpoint, host_identity(outer.node), watchdog.timeout):
+        leader = find_leader(outer, watchdog.timeout)
+    if threads := joining.join(outer, leader, host_identity(outer.node), watchdog.timeout):
         limit_threads(threads)
 
 

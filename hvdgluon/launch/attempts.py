@@ -25,7 +25,7 @@ from hvdgluon.launch.local import start_on_this_machine
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import LOOPBACK, host_of_each_slot
 from hvdgluon.launch.remote.connections import start_agents
-from hvdgluon.launch.remote.coordinator import coordinating
+from hvdgluon.launch.remote.coordinator import Coordinator
 from hvdgluon.launch.remote.node import serve_as_node
 from hvdgluon.launch.remote.start import Connect, probe_hosts, start_on_cluster
 from hvdgluon.launch.remote.sync import copy_working_folder
@@ -84,8 +84,9 @@ def _be_node_zero(
 
     thread = threading.Thread(target=serve, daemon=True)
     opened.callback(lambda: thread.join() if thread.ident else None)
-    coordinator = opened.enter_context(coordinating(spec, nodes, lines, limits))
-    own = replace(nodes, master=coordinator.address.replace("0.0.0.0", LOOPBACK))
+    coordinator = Coordinator(spec, nodes, lines, limits)
+    meeting = opened.enter_context(coordinator.meeting)
+    own = replace(nodes, master=meeting.address.replace("0.0.0.0", LOOPBACK))
     thread.start()
     return coordinator.connect
 

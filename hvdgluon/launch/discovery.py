@@ -10,35 +10,24 @@ from dataclasses import replace
 
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.failures import JobStoppedError, quote_lines
-from hvdgluon.launch.hostfile import HostEntry, parse_list
+from hvdgluon.launch.hostfile import HostEntry, parse_hosts
 
 _TIMEOUT_SECONDS = 30
 
 
 def discover_hosts(script: str, stop: threading.Event | None = None) -> list[HostEntry]:
-    """Of several lines for one host the last counts. A host without a number has one slot."""
-    hosts: dict[str, HostEntry] = {}
-    for number, line in enumerate(_run(script, stop).splitlines(), start=1):
-        if text := line.partition("#")[0].strip():
-            try:
-                hosts |= {h.name.lower(): replace(h, slots=h.slots or 1) for h in parse_list(text)}
-            except ValueError as error:
-                raise UsageError(
-                    f"Line {number} of the output of {script}: {error}. Print one host a line, "
-                    "such as gpu1:4, and all else to standard error."
-                ) from None
-    return list(hosts.values())
+    """A host without a number has one slot."""
+    hosts = parse_hosts(_run(script, stop), f"The output of {script}", colon_is_slots=True)
+    return [replace(host, slots=host.slots or 1) for host in hosts]
 
 
-def _run(script: str, stop: threading.Event | None) -> str:
+def _run(script: str, stop: threading.Event | None) -> bytes:
     try:
         process = subprocess.Popen(
             [os.path.abspath(script)],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            encoding="utf-8-sig",
-            errors="replace",
             start_new_session=True,
         )
     except OSError as error:
@@ -57,14 +46,14 @@ def _run(script: str, stop: threading.Event | None) -> str:
     if process.returncode:
         raise UsageError(
             f"The discovery script {script} exited with status {process.returncode}."
-            + quote_lines("It printed", complaints.splitlines()[-10:])
+            + quote_lines("It printed", complaints.decode(errors="replace").splitlines()[-10:])
         )
     return output
 
 
 def _await_output(
-    script: str, process: "subprocess.Popen[str]", stop: threading.Event | None
-) -> tuple[str, str]:
+    script: str, process: "subprocess.Popen[bytes]", stop: threading.Event | None
+) -> tuple[bytes, bytes]:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         if stop and stop.is_set():

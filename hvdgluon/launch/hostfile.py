@@ -1,21 +1,22 @@
-"""Reading the hosts that a user lists, in a file or on the command line."""
+"""Reading the hosts that a user lists: in a file, on the command line, or from a script."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from hvdgluon.errors import UsageError
-from hvdgluon.launch.host_ranges import expand, expand_list
+from hvdgluon.launch.host_ranges import MOST_HOSTS, expand_list
 
-_LARGEST_FILE = 1 << 20
+_LARGEST_LIST = 1 << 20
+_MOST_SLOTS = 1023  # so in a file a larger number after a colon is a port
 # Neither name may start with a hyphen, which ssh would read as an option.
 _HOST = re.compile(
     r"(?:(?P<user>\w[\w.@\\$-]*)@)?(?P<name>\w[\w.-]*)(?::(?P<number>\d{1,9}))?", re.ASCII
 )
-_SETTING = re.compile(r"(slots|max[_-]slots)=(\d{1,9})", re.ASCII | re.IGNORECASE)
-_FORMS = "Write one host a line, as host, host slots=4, host:port or user@host"
+_SETTING = re.compile(r"(slots|max[_-]slots|port)=(\d{1,9})", re.ASCII | re.IGNORECASE)
+_FORMS = "Write each host as gpu1, gpu1 slots=4 or ann@gpu1 port=2222 slots=4"
 
 
 @dataclass(frozen=True)
@@ -32,86 +33,83 @@ class HostEntry:
 
 
 def read_hosts(argument: str) -> list[HostEntry]:
-    """The value of -H: a hostfile if there is one of that name, or else Horovod's list."""
-    if not os.path.exists(argument) and "/" not in argument and re.search(r"[:,\[]", argument):
-        try:
-            return _merge_repeats(parse_list(argument))
-        except ValueError as error:
-            raise UsageError(
-                f"-H {argument!r} is no file, and {error}. "
-                "Give a hostfile, or a list such as host1:4,host2:4 or gpu[01-04]."
-            ) from None
+    """The value of -H: a hostfile if there is one of that name, or else the list itself."""
+    if not os.path.exists(argument) and "/" not in argument and re.search(r"[:,\[=]", argument):
+        return parse_hosts(os.fsencode(argument), "-H, which is no file", colon_is_slots=True)
     try:
         with open(argument, "rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
+            hosts = parse_hosts(file.read(_LARGEST_LIST + 1), argument, colon_is_slots=False)
     except OSError as error:
         raise UsageError(
             f"Cannot read the hostfile {argument!r}: {error.strerror}. "
             "Give -H a file with one host a line, or a list such as host1:4,host2:4."
         ) from None
-    if len(data) > _LARGEST_FILE:
-        raise UsageError(f"{argument!r} is too large to be a hostfile. {_FORMS}.")
-    return parse_hostfile(data, argument)
+    if not hosts:
+        raise UsageError(f"{argument} lists no hosts. {_FORMS}.")
+    return hosts
 
 
-def parse_hostfile(data: bytes, file_name: str) -> list[HostEntry]:
+def parse_hosts(data: bytes, source: str, *, colon_is_slots: bool) -> list[HostEntry]:
+    """Lines or commas part the hosts.
+
+    After a colon, Horovod's lists have slots. Files have slots for MPICH, and a port for MXNet.
+    """
+    if len(data) > _LARGEST_LIST:
+        raise UsageError(f"{source} is too large to be a list of hosts. {_FORMS}.")
     entries: list[HostEntry] = []
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", _decode(data)), start=1):
+    lines = data.decode(json.detect_encoding(data), "replace").splitlines()
+    for number, line in enumerate(lines, start=1):
         # Files that were joined with `cat` have byte-order marks in the middle.
-        if text := line.partition("#")[0].replace("\ufeff", "").strip():
+        if text := line.partition("#")[0].replace("\ufeff", "").strip().strip(","):
             try:
-                entries += map(_parse_line, expand(text))
+                entries += (_parse_host(item, colon_is_slots) for item in expand_list(text))
             except ValueError as error:
-                raise UsageError(f"{file_name}, line {number}: {text[:80]!r}: {error}.") from None
-        if len(entries) > _LARGEST_FILE:  # ranges multiply a file's lines
-            raise UsageError(f"{file_name} lists too many hosts. Check its ranges.")
-    if not entries:
-        raise UsageError(f"{file_name} lists no hosts. {_FORMS}.")
-    return _merge_repeats(entries)
+                raise UsageError(f"{source}, line {number}: {text[:80]!r}: {error}.") from None
+        if len(entries) > _LARGEST_LIST:  # ranges multiply the lines
+            raise UsageError(f"{source} lists too many hosts. Check its ranges.")
+    if len(hosts := merge_repeats(entries)) > MOST_HOSTS:
+        raise UsageError(f"{source} lists more than {MOST_HOSTS:,} hosts. Check its ranges.")
+    return hosts
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # PowerShell's default
-        return data.decode("utf-16", "replace")
-    # Names are ASCII, so only comments can be in another encoding. Ctrl-Z ends old DOS files.
-    return data.decode("utf-8", "replace").rstrip("\x1a")
-
-
-def _parse_line(text: str) -> HostEntry:
-    first, *words = re.sub(r"\s*=\s*", "=", text).split()
-    host = _HOST.fullmatch(first)
-    if host is None:
+def _parse_host(text: str, colon_is_slots: bool) -> HostEntry:
+    first, *words = re.sub(r"\s*=\s*", "=", text).split() or [""]
+    if (host := _HOST.fullmatch(first)) is None:
         if first.count(":") > 1:
-            raise ValueError("the engines need a name or an IPv4 address, with at most one :port")
+            raise ValueError("the engines need a name or an IPv4 address, with at most one colon")
         raise ValueError(f"this is not a host. {_FORMS}")
-    port = None if host["number"] is None else int(host["number"])
+    settings = _parse_settings(words)
+    slots, port = settings.get("slots", settings.get("max_slots")), settings.get("port")
+    if host["number"]:
+        number, login = int(host["number"]), first.rpartition(":")[0]
+        if slots is None and (port is not None or colon_is_slots):
+            slots = number
+        elif port is None and (slots is not None or number > _MOST_SLOTS):
+            port = number
+        else:
+            raise ValueError(
+                f"{number} could be workers or ssh's port. "
+                f"Write `{login} slots={number}` or `{login} port={number}`"
+            )
+    if slots == 0:
+        raise ValueError("a host needs 1 or more slots. To leave it out, put # before it")
     if port is not None and not 0 < port < 1 << 16:
-        raise ValueError("the number after a colon is ssh's port, from 1 to 65535")
-    counts: dict[str, int] = {}
+        raise ValueError("ssh's port is from 1 to 65535")
+    return HostEntry(host["name"], host["user"], port, slots)
+
+
+def _parse_settings(words: list[str]) -> dict[str, int]:
+    settings: dict[str, int] = {}
     for word in words:
-        setting = _SETTING.fullmatch(word)
-        if setting is None:
+        if (setting := _SETTING.fullmatch(word)) is None:
             raise ValueError(f"{word[:40]!r} is not understood. {_FORMS}")
-        key = setting[1].lower().replace("-", "_")
-        if key in counts or int(setting[2]) < 1:
-            raise ValueError(f"give {key} once, as 1 or more. To leave a host out, put # before it")
-        counts[key] = int(setting[2])
-    return HostEntry(host["name"], host["user"], port, counts.get("slots", counts.get("max_slots")))
+        if (key := setting[1].lower().replace("-", "_")) in settings:
+            raise ValueError(f"give {key} once")
+        settings[key] = int(setting[2])
+    return settings
 
 
-def parse_list(text: str) -> list[HostEntry]:
-    """Horovod's HOST:SLOTS,HOST:SLOTS. Raises `ValueError` with the cause."""
-    entries = []
-    for item in expand_list(text.strip(", ")):
-        host = _HOST.fullmatch(item)
-        if host is None or int(host["number"] or 1) < 1:
-            raise ValueError(f"{item[:80]!r} is not HOST:SLOTS with 1 or more slots")
-        slots = int(host["number"]) if host["number"] else None
-        entries.append(HostEntry(host["name"], host["user"], slots=slots))
-    return entries
-
-
-def _merge_repeats(entries: Iterable[HostEntry]) -> list[HostEntry]:
+def merge_repeats(entries: Iterable[HostEntry]) -> list[HostEntry]:
     """Batch schedulers write a host once for each of its slots."""
     merged: dict[HostEntry, HostEntry] = {}
     for entry in entries:

@@ -24,7 +24,7 @@ _IDENTIFIERS = {
     "local": ("HVDGLUON_RANK",),
     "srun": ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
     "mpirun": ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_COMM_WORLD_SIZE"),
-    "torchrun": ("MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+    "torchrun": ("MASTER_PORT", "TORCHELASTIC_RUN_ID"),  # each agent counts its own restarts
     "mpiexec": ("PMI_SIZE", "MV2_COMM_WORLD_SIZE", "FLUX_JOB_SIZE"),
 }
 _PMI_RANKS = ("PMI_RANK", "MV2_COMM_WORLD_RANK", "FLUX_TASK_RANK")
@@ -70,17 +70,31 @@ def outer_job(env: Mapping[str, str] = os.environ) -> OuterJob | None:
     # Launchers nest: mpirun starts its daemons with srun, and either may start torchrun.
     job = _open_mpi(env) or _pmi_or_slurm(env)
     job = _torchrun(env, job) or job
-    if job is None and JOINED_VARIABLE not in env:
+    if job is None and not is_below_a_rank(env):
         _check_nothing_is_described(env)
     return job if job and job.size > 1 else None
 
 
-def mark_as_joined() -> None:
+def reserve_place() -> None:
     """The programs that this process starts will ignore the jobs that its environment describes.
 
     A launcher among them describes a new job, which the mark does not cover.
     """
-    os.environ[JOINED_VARIABLE] = ",".join(_digest(kind, os.environ) for kind in _IDENTIFIERS)
+    _take_places(str(os.getpid()))
+
+
+def mark_as_joined() -> None:
+    """Now a program that replaces this process runs alone too."""
+    _take_places("")
+
+
+def is_below_a_rank(env: Mapping[str, str] = os.environ) -> bool:
+    return any(pid != str(os.getpid()) for pid in _holders(env).values())
+
+
+def waiting_holders() -> set[int]:
+    """The processes that had reserved a place, and not yet joined, when this one was started."""
+    return {int(pid) for pid in _holders(os.environ).values() if pid.isdecimal()}
 
 
 def read_number(env: Mapping[str, str], name: str, allowed: range = range(1 << 32)) -> int:
@@ -101,7 +115,20 @@ def _digest(kind: str, env: Mapping[str, str]) -> str:
 
 def _is_open(kind: str, env: Mapping[str, str]) -> bool:
     """Whether no ancestor of this process has already taken this place."""
-    return _digest(kind, env) not in env.get(JOINED_VARIABLE, "")
+    return _holders(env).get(_digest(kind, env), own := str(os.getpid())) == own
+
+
+def _holders(env: Mapping[str, str]) -> dict[str, str]:
+    """For each place that is taken, the id of the process that may still join there, if any."""
+    entries = filter(None, env.get(JOINED_VARIABLE, "").split(","))
+    return {digest: pid for digest, _, pid in (entry.partition("@") for entry in entries)}
+
+
+def _take_places(holder: str) -> None:
+    own = str(os.getpid())
+    found = {_digest(kind, os.environ): own for kind in _IDENTIFIERS} | _holders(os.environ)
+    holders = {digest: holder if pid == own else pid for digest, pid in found.items()}
+    os.environ[JOINED_VARIABLE] = ",".join(f"{digest}@{pid}" for digest, pid in holders.items())
 
 
 def _read(
@@ -145,7 +172,7 @@ def _is_in_batch_script(env: Mapping[str, str]) -> bool:
 
 
 def _torchrun(env: Mapping[str, str], other: OuterJob | None) -> OuterJob | None:
-    if not env.get("RANK") or (JOINED_VARIABLE in env and not env.get("MASTER_PORT")):
+    if not env.get("RANK") or (is_below_a_rank(env) and not env.get("MASTER_PORT")):
         return None
     job = _read(env, "torchrun", "RANK", "WORLD_SIZE", "GROUP_RANK")
     if job is None or other is None or other.size == 1 or "TORCHELASTIC_RUN_ID" in env:

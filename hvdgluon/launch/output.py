@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import io
 import os
 import re
 import sys
@@ -60,6 +61,9 @@ class Output:
         self._receive = receive
         self._on_terminal = receive is None and sys.stderr.isatty()
         self._progress = ""
+        for stream in () if receive else (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(errors="backslashreplace")  # the ranks may print any character
 
     @property
     def progress_columns(self) -> int | None:
@@ -108,6 +112,4 @@ class Output:
 
 
 def _write(stream: TextIO, text: str) -> None:
-    encoding = stream.encoding or "utf-8"
-    stream.write(text.encode(encoding, "replace").decode(encoding))
-    stream.flush()
+    print(text, end="", file=stream, flush=True)

@@ -5,6 +5,7 @@ import pickle
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,8 @@ from hvdgluon.launch.lab.link import Link
 from hvdgluon.launch.spec import Backend, JobSpec
 
 Result = TypeVar("Result")
+
+COMMAND = (sys.executable, "-c", f"from {spawned.__name__} import main; main()")
 
 
 def spawn(
@@ -33,7 +36,6 @@ def spawn(
     latency: str | float | None = None,
     jitter: str | float | None = None,
     loss: str | float | None = None,
-    _lab_hosts: Sequence[int] | None = None,
 ) -> list[Result]:
     """Run `fn(*args)` on every rank of a new job, and return the results in rank order.
 
@@ -45,27 +47,25 @@ def spawn(
     such as "100Mbit", "20ms" and "0.1%", or numbers: bits a second, seconds, and a share.
     """
     link = Link.read(bandwidth=bandwidth, latency=latency, jitter=jitter, loss=loss)
+    spec = JobSpec(COMMAND, workers, backend, servers, stock_servers, env or {}, **vars(link))
+    return call_on_ranks(spec, fn, args, timeout)
+
+
+def call_on_ranks(
+    spec: JobSpec, fn: Callable[..., Result], args: Sequence[Any], timeout: float | None
+) -> list[Result]:
+    """The spec's command is `COMMAND`."""
     call = _pickle_call(fn, args)
     search_path = [os.path.abspath(entry) for entry in sys.path]
     # Servers import the module that defines a user's optimizer, so they need the path too.
-    server_env = {"PYTHONPATH": os.pathsep.join(search_path)} if backend == "kvstore" else {}
+    if spec.backend == "kvstore" and "PYTHONPATH" not in spec.env:
+        spec = replace(spec, server_env={"PYTHONPATH": os.pathsep.join(search_path)})
     # Only this user can open the folder, so the pickles in it are the job's own.
     with tempfile.TemporaryDirectory(prefix="hvdgluon-spawn-") as name:
         folder = Path(name)
         spawned.call_file(folder).write_bytes(pickle.dumps((search_path, call)))
-        spec = JobSpec(
-            [sys.executable, "-c", f"from {spawned.__name__} import main; main()", name],
-            workers,
-            backend,
-            servers,
-            stock_servers,
-            env=env or {},
-            server_env={} if "PYTHONPATH" in (env or {}) else server_env,
-            lab_hosts=_lab_hosts,
-            **vars(link),
-        )
-        run_job(spec, timeout=timeout)
-        return [_load_result(folder, rank) for rank in range(workers)]
+        run_job(replace(spec, command=[*spec.command, name]), timeout=timeout)
+        return [_load_result(folder, rank) for rank in range(spec.workers)]
 
 
 def _pickle_call(fn: Callable[..., Any], args: Sequence[Any]) -> bytes:

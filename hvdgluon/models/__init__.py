@@ -38,7 +38,22 @@ _BUILT_IN = (*NETWORKS, *_FAMILIES)
 def build_model(
     name: str, shape: Shape, classes: int, *, seed: int = 0, ctx: mx.Context | None = None
 ) -> Block:
-    """A hybridized classifier for samples of `shape`, with every weight drawn from `seed`."""
+    """A hybridized classifier for samples of `shape`, with every weight drawn from `seed`.
+
+    `name` is a built-in network, a GluonCV classifier, `module:function` or `file.py:function`.
+    A function gets `classes` (or `num_classes`) and `shape` if it has such arguments, and weights
+    that it leaves uninitialised get Xavier's. For GluonCV, grey images are repeated as colour, and
+    enlarged if need be.
+
+    `paced` sleeps for 200 ms in forward and 400 in backward, and has about 2.1 MB of weights in 8
+    layers. `paced-32` has another depth, from 2 to 128. In `paced-first` and `paced-32-last`, that
+    layer holds three quarters of the weights.
+
+    `recommender` has a table of 100,000 rows of 16 for each id of a sample, and `recommender-1M`
+    more, up to 16M. Its gradients are sparse, unless the name ends in `-dense`. With
+    `-row-sparse` the weights are too. `bench` and `compare` give each stock trainer a form that it
+    can train, and `compare` uses no momentum, which would move every row of a dense table.
+    """
     ctx = ctx or mx.cpu()
     mx.random.seed(seed)
     np.random.seed(seed)  # some of MXNet's initializers draw from NumPy

@@ -272,7 +272,7 @@ def test_a_wrong_file_is_never_kept_and_the_next_site_is_tried(mirror, monkeypat
     md5 = mirror.publish("/good/file", b"content")
     mirror.publish("/bad/file", b"a login page")
     sites = [f"{mirror.url}/{site}" for site in ("gone", "bad", "good")]
-    with pytest.raises(HvdgluonError, match=r"Not Found.*wrong checksum"):
+    with pytest.raises(HvdgluonError, match=r"Not Found.*does not match"):
         download.fetch("set", "file", md5, sites[:2])
     assert [path.name for path in (tmp_path / "datasets/set").iterdir()] == ["file.lock"]
     assert download.fetch("set", "file", md5, sites).read_bytes() == b"content"

@@ -48,6 +48,38 @@ def test_a_job_in_an_allocation_keeps_the_promise(
 
 
 @on_slurm
+def test_a_heterogeneous_job_gets_all_its_groups(slurm, tmp_path):
+    show = "echo $HOROVOD_RANK $HOROVOD_SIZE $SLURMD_NODENAME"
+    (tmp_path / "job.sh").write_text(
+        "#!/bin/sh\n#SBATCH -N1 -n1 -w n1 -o out\n#SBATCH hetjob\n#SBATCH -N1 -n2 -w n2\n"
+        f"hvdgluon run -- sh -c '{show}'\n"
+    )
+    slurm.submit("job.sh", cwd=tmp_path)
+    slurm.wait_until_idle()
+    places = sorted(line.partition("] ")[2] for line in (tmp_path / "out").read_text().splitlines())
+    assert places == ["0 3 n1", "1 3 n2", "2 3 n2"], (tmp_path / "out").read_text()
+
+
+@on_slurm
+def test_the_manuals_batch_file_requeues_only_the_task_of_an_array_that_was_warned(slurm, tmp_path):
+    batch_file = block_in_manual("clusters.md", "#!/bin/bash\n#SBATCH")
+    worker = "sh -c 'trap exit USR1 TERM; echo up; while :; do sleep 0.1; done'"
+    (tmp_path / "job.sbatch").write_text(batch_file.replace("python train.py", worker))
+    small = ["--nodes=1", "--ntasks-per-node=1", "--array=0-1", "--output=log-%a"]
+    job = slurm.submit(*small, "job.sbatch", cwd=tmp_path)
+    try:
+        slurm.wait_until(
+            lambda: sum("up" in log.read_text() for log in tmp_path.glob("log-*")) == 2
+        )
+        slurm.output("scancel", "--signal=USR1", f"{job}_1")  # the last task has the array's id
+        slurm.wait_until(lambda: slurm.state(f"{job}_1") == "PENDING")
+        assert slurm.state(f"{job}_0") == "RUNNING"
+    finally:
+        slurm.cancel_all()
+        slurm.wait_until_idle()
+
+
+@on_slurm
 def test_a_launcher_in_every_task_is_refused(slurm):
     result = slurm.run("srun", "--nodes=2", "--ntasks=2", *RUN, "-n", "2", "true")
     assert (result.returncode, result.stderr.count("a job of its own")) == (2, 2), result.stderr

@@ -88,16 +88,18 @@ def test_a_listed_host_comes_back_until_it_has_been_lost_too_often(tmp_path, mon
 
 
 def test_a_discovery_script_may_print_untidily(tmp_path):
-    script = script_of(tmp_path, r"printf '\357\273\277a:4\r\n\n # none\n b \nA:2\nc[1-2]:3'")
+    script = script_of(
+        tmp_path, r"printf '\357\273\277a:4\r\n\n # none\n b \nb\nA slots=2\nc[1-2]:3'"
+    )
     found = [(host.name, host.slots) for host in discover_hosts(script)]
-    assert found == [("A", 2), ("b", 1), ("c1", 3), ("c2", 3)]
+    assert found == [("a", 6), ("b", 2), ("c1", 3), ("c2", 3)]
 
 
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("echo a:2; echo no such host", "Line 2 .* is not HOST:SLOTS"),
-        ("echo -oProxyCommand=x", "is not HOST:SLOTS"),
+        ("echo a:2; echo no such host", "line 2: .* is not understood"),
+        ("echo -oProxyCommand=x", "is not a host"),
         ("echo no token >&2; exit 3", "(?s)status 3.*no token"),
     ],
 )

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec
 from hvdgluon.launch.cluster import Cluster
-from hvdgluon.launch.hostfile import HostEntry, parse_hostfile, read_hosts
+from hvdgluon.launch.hostfile import HostEntry, parse_hosts, read_hosts
 from hvdgluon.launch.plan import describe_placement
 
 ENTRIES = st.lists(
@@ -25,6 +25,10 @@ SPACE = st.sampled_from(["", " ", "\t", " \t ", "\xa0"])
 COMMENT = st.sampled_from(["", "#", "# büro slots=9", "#old:22 # twice"])
 
 
+def parse_hostfile(data, name):
+    return parse_hosts(data, name, colon_is_slots=False)
+
+
 @given(ENTRIES, st.data())
 def test_the_way_a_file_was_saved_does_not_matter(entries, data):
     def any_of(*choices):
@@ -32,7 +36,10 @@ def test_the_way_a_file_was_saved_does_not_matter(entries, data):
 
     lines = []
     for entry in entries:
-        text = f"{entry.user}@{entry}" if entry.user else str(entry)
+        text = f"{entry.user}@{entry.name}" if entry.user else entry.name
+        if entry.port:
+            is_clear = entry.slots or entry.port >= 1024
+            text += any_of(" port=", ":" if is_clear else "\tPORT = ") + str(entry.port)
         if entry.slots:
             text += any_of(" ", "\t") + any_of("slots=", "slots = ", "SLOTS=") + str(entry.slots)
             text += any_of("", " max_slots=999")
@@ -45,8 +52,8 @@ def test_the_way_a_file_was_saved_does_not_matter(entries, data):
 @pytest.mark.parametrize(
     "line",
     [
-        *["a slots=0", "a slots=x", "a slots=2 slots=3", "a b", "a 4", "a,b", "a:0", "a:70000"],
-        *["a:ssh", "-v", "@a", "fe80::1", "slots=4", "a;b"],
+        *["a slots=0", "a slots=x", "a slots=2 slots=3", "a b", "a 4", "a,,b", "a:0", "a:70000"],
+        *["a:ssh", "-v", "@a", "fe80::1", "slots=4", "a;b", "a port=0", "a:2 port=3 slots=4"],
     ],
 )
 def test_a_bad_line_is_named_by_number(line):
@@ -54,13 +61,31 @@ def test_a_bad_line_is_named_by_number(line):
         parse_hostfile(f"# mine\r\ngood\r\n{line}\r\n".encode(), "hosts")
 
 
-def test_a_colon_is_a_port_in_a_file_and_slots_in_a_list(tmp_path, monkeypatch):
+@pytest.mark.parametrize("number", [1, 3, 22, 1023])
+def test_a_number_that_could_be_a_port_or_slots_is_refused(number):
+    with pytest.raises(
+        UsageError, match=f"line 2: .*`me@b slots={number}` or `me@b port={number}`"
+    ):
+        parse_hostfile(f"a:2222\nme@b:{number}\n".encode(), "hosts")
+
+
+def test_a_line_may_tell_what_its_number_is():
+    assert parse_hostfile(b"a:2222\nb:22 slots=3\nc:3 port=22, d", "hosts") == [
+        HostEntry("a", port=2222),
+        HostEntry("b", port=22, slots=3),
+        HostEntry("c", port=22, slots=3),
+        HostEntry("d"),
+    ]
+
+
+def test_a_list_has_slots_after_a_colon(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert read_hosts("a:4,me@b") == [HostEntry("a", slots=4), HostEntry("b", "me")]
-    (tmp_path / "a:4").write_text("a:4")
-    assert read_hosts("a:4") == [HostEntry("a", port=4)]
+    assert read_hosts("a:4 port=22,a:1 port=22") == [HostEntry("a", port=22, slots=5)]
+    (tmp_path / "a:4").write_text("b")
+    assert read_hosts("a:4") == [HostEntry("b")]
     (tmp_path / "empty").write_text("# none\n")
-    for argument, words in [("typo", "No such file"), ("empty", "no hosts"), ("a:0", "SLOTS")]:
+    for argument, words in [("typo", "No such file"), ("empty", "no hosts"), ("a:0", "1 or more")]:
         with pytest.raises(UsageError, match=words):
             read_hosts(argument)
 
@@ -109,7 +134,7 @@ def test_a_range_keeps_the_width_of_its_first_number(first, count, width):
     [
         ("gpu[4-1]", "not a rising range"),
         ("gpu[a-c]", "not a rising range"),
-        ("gpu[1-4", "is not HOST:SLOTS"),
+        ("gpu[1-4", "is not a host"),
         ("gpu[1-999999999]", "more than 4,096"),
         ("a[1-100]b[1-100]", "more than 4,096"),
     ],

@@ -19,6 +19,7 @@ from hvdgluon.launch import JobSpec, ProcessFailedError, run_job
 from hvdgluon.launch.lab.link import Link
 from hvdgluon.launch.lab.namespace import find_tool
 from hvdgluon.launch.lab.network import Lab, check_available
+from hvdgluon.launch.spawn import COMMAND, call_on_ranks
 
 pytestmark = [pytest.mark.system, pytest.mark.timeout(180)]
 TIMEOUT = 150
@@ -74,9 +75,8 @@ def test_an_engine_sums_across_shaped_links(backend, hosts, places):
         np.testing.assert_array_equal(total, values * sum(range(job.size + 1)))
         return (job.local_rank, job.local_size), start, end
 
-    results = hg.spawn(
-        train, len(places), backend, bandwidth="20Mbit", _lab_hosts=hosts, timeout=TIMEOUT
-    )
+    spec = JobSpec(COMMAND, len(places), backend, bandwidth=20e6, lab_hosts=hosts)
+    results = call_on_ranks(spec, train, (), TIMEOUT)
     seen, starts, ends = zip(*results, strict=True)
     assert list(seen) == places
     assert max(ends) - min(starts) > 0.95 * 8e6 / 20e6  # each host must receive a megabyte

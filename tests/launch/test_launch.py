@@ -15,11 +15,11 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch import JobSpec, JobStoppedError, JobTimeoutError, ProcessFailedError, run_job
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.hostfile import HostEntry
+from hvdgluon.launch.messages import SILENCE_SECONDS
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import place
 from hvdgluon.launch.remote.connections import ProgramConnection
 from hvdgluon.launch.remote.link import AgentLink
-from hvdgluon.launch.remote.messages import SILENCE_SECONDS
 
 pytestmark = pytest.mark.timeout(60)
 

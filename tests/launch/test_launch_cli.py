@@ -15,7 +15,7 @@ from clusters import SAVE_AT_EACH_SIGTERM
 from paths import ROOT
 
 from hvdgluon.launch.keeper import GRACE_SECONDS
-from hvdgluon.launch.remote.messages import SILENCE_SECONDS
+from hvdgluon.launch.messages import SILENCE_SECONDS
 
 pytestmark = pytest.mark.timeout(60)
 

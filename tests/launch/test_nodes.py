@@ -54,13 +54,10 @@ def sleeper_of(node):
     return psutil.Process(int(node.stdout.readline().split()[-1]))
 
 
-@pytest.mark.parametrize(
-    ("backend", "env", "on_servers"),
-    [("horovod", {}, False), ("kvstore", {}, False), ("kvstore", SECRET, True)],
-)
-def test_two_nodes_keep_the_promise(lab, tmp_path, backend, env, on_servers):
+@pytest.mark.parametrize(("backend", "on_servers"), [("horovod", False), ("kvstore", True)])
+def test_two_nodes_keep_the_promise(lab, tmp_path, backend, on_servers):
     command = ["--backend", backend, "python", "-c", TRAIN, tmp_path, *["yes"] * on_servers]
-    for result in map(finish, both(lab, *command, env=env, workers=4)):
+    for result in map(finish, both(lab, *command, workers=4)):
         assert result.returncode == 0, result.stderr
     assert_promise_on_two_hosts(tmp_path, lab.namespaces[FIRST], lab.namespaces[SECOND])
 
@@ -139,12 +136,18 @@ def test_sigterm_on_a_waiting_node_stops_the_others(lab):
     assert [finish(node).returncode for node in (first, second)] == [143, 143]
 
 
+@pytest.mark.parametrize("rank", [0, 1])
+def test_no_node_starts_without_a_secret(lab, rank):
+    result = finish(start(lab, rank, *SLEEP, env={}))
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "openssl rand -hex 32" in result.stderr
+
+
 def test_a_stranger_is_refused_and_the_job_still_starts(lab):
     first = start(lab, 0, *SLEEP)
-    for env in ({"HVDGLUON_SECRET": "x" * 16}, {}):
-        stranger = finish(start(lab, 1, *SLEEP, env=env))
-        assert (stranger.returncode, stranger.stdout) == (2, "")
-        assert "another HVDGLUON_SECRET" in stranger.stderr
+    stranger = finish(start(lab, 1, *SLEEP, env={"HVDGLUON_SECRET": "x" * 16}))
+    assert (stranger.returncode, stranger.stdout) == (2, "")
+    assert "has another secret" in stranger.stderr
     read_until(first.stderr, f"Refused {SECOND}")
     second = start(lab, 1, *SLEEP)
     sleeper_of(second)

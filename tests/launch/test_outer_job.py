@@ -1,6 +1,5 @@
 """Reading other launchers' variables, and the meeting of ranks that have no launcher of ours."""
 
-import json
 import os
 import socket
 import subprocess
@@ -14,8 +13,8 @@ from hypothesis import strategies as st
 from redis_server import free_port, wait_until
 
 from hvdgluon.errors import JobError, UsageError
-from hvdgluon.launch.outer import endpoint, meeting, network
-from hvdgluon.launch.outer.user_key import user_key
+from hvdgluon.launch import addresses, meeting
+from hvdgluon.launch.outer import endpoint, gathering, key
 from hvdgluon.launch.outer_job import OuterJob, engine, mark_as_joined, outer_job
 
 
@@ -82,7 +81,7 @@ def test_the_innermost_launcher_describes_the_job(text, expected):
 def test_a_job_that_cannot_start_is_refused(monkeypatch, text, words):
     set_variables(monkeypatch, text)
     with pytest.raises(UsageError, match=words):
-        endpoint.find_endpoint(outer_job(), 1)
+        endpoint.find_leader(outer_job(), 1)
 
 
 @given(
@@ -128,20 +127,29 @@ def test_under_mpirun_the_leader_listens_where_the_others_reach_it(hosts, expect
 @pytest.mark.parametrize("name", ["HOROVOD_GLOO_IFACE", "DMLC_INTERFACE"])
 def test_a_named_interface_is_used_or_refused(monkeypatch, name):
     monkeypatch.setenv(name, "lo")
-    assert network.outward_address() == "127.0.0.1"
+    assert addresses.outward_address() == "127.0.0.1"
     monkeypatch.setenv(name, "ib9")
-    with pytest.raises(UsageError, match=rf"{name} is 'ib9'.*lo \(127"):
-        network.requested_address()
+    with pytest.raises(UsageError, match=rf"'ib9'.*{name} from: .*lo \(127"):
+        addresses.requested_address()
 
 
 def test_the_users_key_is_made_once_and_counts_only_while_it_is_private(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr(key, "_ON_EVERY_HOST", tmp_path)
     with ThreadPoolExecutor(4) as threads:
-        (key,) = set(threads.map(lambda _: user_key(), range(4)))
+        (made,) = set(threads.map(lambda _: key.user_key(), range(4)))
     (path,) = (tmp_path / "hvdgluon").iterdir()
-    assert (len(key), path.read_text()) == (64, key)
+    assert (len(made), path.read_bytes()) == (64, made)
     path.chmod(0o644)
-    assert user_key() is None
+    assert key.user_key() == next(tmp_path.glob("*.key")).read_bytes() != made
+    next(tmp_path.glob("*.key")).chmod(0o644)
+    with pytest.raises(UsageError, match="HVDGLUON_SECRET"):
+        key.user_key()
+
+
+def test_the_agents_of_torchrun_may_count_their_restarts_differently():
+    envs = [variables(f"{TORCH} TORCHELASTIC_RESTART_COUNT={count}") for count in (0, 1)]
+    assert len({outer_job(env).identity(env) for env in envs}) == 1
 
 
 class Ranks(ThreadPoolExecutor):
@@ -149,10 +157,13 @@ class Ranks(ThreadPoolExecutor):
         super().__init__(8)
         self.ports = [free_port() for _ in range(3)]
 
-    def start(self, rank, size, identity="job", timeout=20):
-        place = endpoint.Endpoint(identity, "127.0.0.1", self.ports, rank == 0)
-        job, own = OuterJob("torchrun", rank, size), {"name": f"{identity} {rank}"}
-        return self.submit(meeting.meet, job, place, own, lambda said: said[::-1], timeout)
+    def start(self, rank, size, identity="job", timeout=20, secret=b"key"):
+        place = meeting.Endpoint(identity, "127.0.0.1", self.ports)
+        job, own = OuterJob("torchrun", rank, size), {"from": f"{identity} {rank}"}
+        ours = gathering.Gathering(job, place, lambda: secret, timeout)
+        if rank:
+            return self.submit(ours.attend, own)
+        return self.submit(ours.lead, own, lambda said: said[::-1])
 
     def connect(self):
         def attempt():
@@ -165,7 +176,7 @@ class Ranks(ThreadPoolExecutor):
 
 @pytest.fixture
 def ranks(monkeypatch):
-    monkeypatch.setattr(meeting._Participants, "_LINGER_SECONDS", 0.2)
+    monkeypatch.setattr(gathering, "_LINGER_SECONDS", 0.2)
     with Ranks() as threads:
         yield threads
 
@@ -175,15 +186,23 @@ def test_two_jobs_with_the_same_ports_do_not_mix(ranks):
     with ranks.connect() as health_check:
         health_check.sendall(b"GET / HTTP/1.0\r\n\r\n")
     others = [ranks.start(1, 2, name) for name in "ab"]
-    assert [rank.result()["name"] for rank in leaders + others] == ["a 1", "b 1", "a 0", "b 0"]
+    assert [rank.result()["from"] for rank in leaders + others] == ["a 1", "b 1", "a 0", "b 0"]
 
 
 def test_a_second_rank_0_is_refused(ranks):
     first = ranks.start(0, 2)
     ranks.connect().close()
-    with pytest.raises(JobError, match="already rank 0"):
+    with pytest.raises(UsageError, match="already leads this job"):
         ranks.start(0, 2).result()
-    assert (ranks.start(1, 2).result()["rank"], first.result()["rank"]) == (0, 1)
+    assert (ranks.start(1, 2).result()["from"], first.result()["from"]) == ("job 0", "job 1")
+
+
+def test_a_stranger_takes_no_ranks_place(ranks, capsys):
+    first = ranks.start(0, 2)
+    with pytest.raises(UsageError, match=r"another secret.*openssl rand"):
+        ranks.start(1, 2, secret=b"guess").result()
+    assert (ranks.start(1, 2).result()["from"], first.result()["from"]) == ("job 0", "job 1")
+    assert "Refused 127.0.0.1" in capsys.readouterr().err
 
 
 def test_a_rank_that_comes_twice_fails_the_job(ranks):
@@ -194,9 +213,9 @@ def test_a_rank_that_comes_twice_fails_the_job(ranks):
 
 def test_a_rank_that_dies_while_it_waits_fails_the_job(ranks):
     leader = ranks.start(0, 3)
-    with ranks.connect() as connection:
-        connection.recv(100)
-        connection.sendall(json.dumps({"rank": 2}).encode() + b"\n")
+    ranks.connect().close()
+    with pytest.raises(JobError, match="Timed out"):
+        ranks.start(2, 3, timeout=0.1).result()
     with pytest.raises(JobError, match="Rank 2 went away"):
         leader.result()
 
@@ -223,3 +242,28 @@ print(recommend(ctypes.c_void_p(get()), True), lib.openblas_get_num_threads())
 """
     env = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
     assert subprocess.check_output([sys.executable, "-c", code], env=env).split() == [b"3", b"3"]
+
+
+BEFORE_INIT = """
+import subprocess, sys
+import hvdgluon
+from hvdgluon.launch.outer_job import engine
+code = "from hvdgluon.launch.outer_job import engine; print(engine())"
+print(engine(), subprocess.check_output([sys.executable, "-c", code], text=True).strip())
+"""
+
+
+@pytest.mark.parametrize("text", [STEP, MPI, TORCH, HOROVOD, "DMLC_ROLE=worker"])
+def test_a_program_that_is_started_before_init_does_not_take_the_ranks_place(text):
+    wrapper = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {BEFORE_INIT!r}])"
+    env = os.environ | variables(text)
+    said = subprocess.check_output([sys.executable, "-c", wrapper], env=env, text=True)
+    assert said.split() == ["kvstore" if "DMLC" in text else "horovod", "local"]
+
+
+def test_a_wrapper_that_has_taken_the_ranks_place_fails():
+    train = "import hvdgluon; hvdgluon.init()"
+    wrapper = f"import hvdgluon, subprocess, sys; subprocess.run([sys.executable, '-c', {train!r}])"
+    env = os.environ | variables(TORCH)
+    done = subprocess.run([sys.executable, "-c", wrapper], env=env, capture_output=True, text=True)
+    assert (done.returncode, "it never called init()" in done.stderr) == (1, True), done.stderr

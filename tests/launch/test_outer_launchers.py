@@ -95,7 +95,9 @@ def variable(ranks, name):
 
 def test_srun_on_two_hosts_keeps_the_promise(slurm, tmp_path):
     flags = ["--nodes=2", "--ntasks-per-node=2", "--distribution=cyclic"]
-    slurm.output("srun", *flags, "python", "-c", TRAIN, tmp_path, 4, env={"OMP_NUM_THREADS": ""})
+    env = {"OMP_NUM_THREADS": "", "XDG_STATE_HOME": str(slurm.disks.path / "homes")}
+    slurm.output("srun", *flags, "python", "-c", TRAIN, tmp_path, 4, env=env)
+    assert [*slurm.folder.glob("disk-*/homes")] == [slurm.disks.of("n1") / "homes"]  # Slurm sent it
     ranks = check_training(tmp_path, [(0, 2), (0, 2), (1, 2), (1, 2)])
     assert variable(ranks, "SLURM_LOCALID") == ["0", "0", "1", "1"]
     assert ranks[0]["network"] == ranks[2]["network"] != ranks[1]["network"]
@@ -115,6 +117,13 @@ def test_two_jobs_of_an_unchanged_script_on_nodes_that_share_a_host(slurm_on_one
     assert np.array_equal(*a)
     assert np.array_equal(*b)
     assert not np.allclose(a[0], b[0])
+
+
+def test_a_heterogeneous_step_is_one_job(slurm, tmp_path):
+    groups = ["--nodes=1", "--ntasks=1", ":", "--nodes=1", "--ntasks=2"]
+    env = {"XDG_STATE_HOME": str(slurm.disks.path / "other-homes")}
+    slurm.output("srun", *groups, "python", "-c", TRAIN, tmp_path, 3, env=env)
+    check_training(tmp_path, [(0, 1), (0, 2), (1, 2)])
 
 
 def test_python_in_a_batch_script_is_alone_even_if_a_step_has_submitted_it(slurm, tmp_path):
@@ -212,11 +221,52 @@ def test_ranks_with_torchruns_variables_keep_the_promise(tmp_path):
     assert variable(check_training(tmp_path, [(0, 1), (0, 2), (1, 2)]), "RANK") == ["0", "1", "2"]
 
 
+CRASH_ONCE = """
+import os, pathlib, sys
+import hvdgluon as hg
+job = hg.init(timeout=60)
+job.barrier()
+crashed = pathlib.Path(sys.argv[1], "crashed")
+if job.rank == 1 and not crashed.exists():
+    crashed.touch()
+    os._exit(3)
+job.barrier()
+"""
+
+
+def test_real_torchrun_with_two_agents_survives_a_crash_on_one(tmp_path):
+    need_lab()
+    if not (torchrun := os.environ.get("TORCHRUN") or shutil.which("torchrun")):
+        missing("python3-torch is not installed.")
+    with contextlib.closing(Lab(2)) as lab, contextlib.ExitStack() as stack:
+        flags = ["--nnodes=2", "--nproc_per_node=1", "--max_restarts=3", "--monitor_interval=0.5"]
+        flags += [f"--master_addr={lab.hosts[0].address}", "--master_port=29500", "--no_python"]
+        flags += ["--redirects=1", "--tee=1"]  # PyTorch 1.13 cannot read its own default
+        agents = []
+        for rank, host in enumerate(lab.hosts):
+            script = [sys.executable, "-c", CRASH_ONCE + TRAIN, tmp_path, "2"]
+            command = [torchrun, *flags, f"--node_rank={rank}", *script]
+            # The agents may have counted different numbers of restarts.
+            command[-5:-5] = ["sh", "-c", f'TORCHELASTIC_RESTART_COUNT={rank} exec "$@"', "sh"]
+            agent = lab.namespaces[host.address].call(
+                lambda command=command: subprocess.Popen(command, cwd=TESTS)
+            )
+            agents.append(stack.enter_context(agent))
+            stack.callback(agent.terminate)
+        assert [agent.wait(150) for agent in agents] == [0, 0]
+    assert (tmp_path / "crashed").exists()
+    check_training(tmp_path, [(0, 1), (0, 1)])
+
+
 @pytest.mark.parametrize("backend", ["horovod", "kvstore"])
 def test_a_process_that_a_rank_of_our_launcher_starts_runs_alone(backend):
     def evaluate():
-        hg.init()
-        code = "import hvdgluon; print(hvdgluon.init(timeout=20).backend)"
-        return subprocess.check_output([sys.executable, "-c", code], text=True)
+        command = [
+            sys.executable,
+            "-c",
+            "import hvdgluon; print(hvdgluon.init(timeout=20).backend)",
+        ]
+        before = subprocess.check_output(command, text=True)
+        return before, hg.init().backend, subprocess.check_output(command, text=True)
 
-    assert hg.spawn(evaluate, 1, backend, timeout=120) == ["local\n"]
+    assert hg.spawn(evaluate, 1, backend, timeout=120) == [("local\n", backend, "local\n")]

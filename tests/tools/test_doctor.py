@@ -6,6 +6,7 @@ from importlib.metadata import version
 from types import SimpleNamespace
 
 from hvdgluon.tools.doctor import libraries
+from hvdgluon.tools.install.compiled import COMPILED_PARTS
 
 
 def doctor(**variables):
@@ -26,6 +27,7 @@ def test_both_engines_run_and_missing_extras_are_only_notes(tmp_path, stub_drive
     done, found = doctor(PYTHONPATH=break_import(tmp_path, "gluoncv"), PATH=str(tmp_path), **gpus)
     assert done.returncode == 0, done.stdout + done.stderr
     assert found["horovod job"][0] == found["kvstore job"][0] == found["OpenCV"][0] == "ok"
+    assert {found[name][0] for name in COMPILED_PARTS} == {"ok"}
     assert "DIST_KVSTORE" in found["MXNet"][1]
     assert "Gloo" in found["Horovod"][1]
     assert found["GluonCV"][0] == found["ssh"][0] == "note"

@@ -385,7 +385,9 @@ def test_a_built_in_run_is_read_according_to_its_loop(time_ms, step_ms, efficien
 
 def test_results_tell_the_tables_and_calibrate_on_the_rows(monkeypatch):
     # Two workers touch 64 rows each, of 64 + 8 bytes, and the link carries that in 100 ms.
-    run = RunResult("", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=204.95, compute_ms=9)
+    run = RunResult(
+        "", "horovod", False, 2, bandwidth=80 * 128 * 72, step_ms=200 + 9 / 8 + 0.9, compute_ms=9
+    )
     results = Results(Training("any", "any", 1, 64, 0.1, 0), 16_000_000, 2, 1, 10, runs=[run])
     results.sparse_bytes, results.touched_bytes = 64_000_000, 128
     monkeypatch.setattr(measured, "read_results", lambda path: results)

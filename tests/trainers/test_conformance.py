@@ -30,8 +30,9 @@ from conformance import (  # noqa: F401 (importing registers the cases)
 from conformance.world import CHECKS, PARITY, World, mlp
 from needs import need_lab
 
-import hvdgluon as hg
 from hvdgluon.comm.job import current_group
+from hvdgluon.launch.spawn import COMMAND, call_on_ranks
+from hvdgluon.launch.spec import JobSpec
 from hvdgluon.tensors.batch_norm import MEETING
 
 
@@ -147,17 +148,16 @@ def job_outcomes(setting_name):
     setting = SETTINGS[setting_name]
     with tempfile.TemporaryDirectory() as folder:
         try:
-            return hg.spawn(
-                run_cases,
+            spec = JobSpec(
+                COMMAND,
                 setting.workers,
                 setting.backend,
                 setting.servers,
-                args=(setting, folder),
-                env=setting.env,
-                stock_servers=setting.stock_servers,
-                timeout=400,
-                _lab_hosts=setting.lab_hosts or None,
+                setting.stock_servers,
+                setting.env or {},
+                lab_hosts=setting.lab_hosts or None,
             )
+            return call_on_ranks(spec, run_cases, (setting, folder), 400)
         except RuntimeError as error:
             return str(error)
 

@@ -100,7 +100,6 @@ class KVStoreBackend(Backend):
         if not self._client.has_own_servers:
             raise UsageError(
                 f"{wanted_by} needs hvdgluon's own servers, but this job has stock ones, which "
-                "only sum. Leave it out, or launch with `hvdgluon run` or launch.py. With --nodes, "
-                "ours also only sum until HVDGLUON_SECRET is set on every node."
+                "only sum. Leave it out, or launch with `hvdgluon run` or launch.py."
             )
         return self._client

@@ -20,7 +20,36 @@ _FORMS = "a .npz file, a .rec file, a folder of class folders, or module:functio
 
 
 def load_data(source: str) -> Data:
-    """Load a classification data set. Every rank gets the same samples in the same order."""
+    """Load a classification data set. Every rank gets the same samples in the same order.
+
+    `source` is a data set's name, or one of these:
+
+    - An `.npz` file with arrays `x` and `y`, or `x_train`, `y_train`, `x_test` and `y_test`.
+      Spellings such as `images`, `labels` and `trainX` work too. Inputs are flat, NHW, NHWC or
+      NCHW. Labels are whole numbers, names or one-hot rows.
+    - A folder of `CLASS/image.png`, `SPLIT/CLASS/image.png` or `CLASS/SPLIT/image.png`. Links are
+      followed, and hidden files ignored.
+    - A RecordIO file as `im2rec` writes it, or its folder. A `val.rec` beside it is held out.
+    - `module:function` or `file.py:function`, which returns `(x, y)`, a data set of pairs, or
+      `(train, test)` made of either. It must return the same data on every rank.
+
+    Splits go by names such as `train`, `val`, `dev`, `test` and `holdout`, also inside longer ones.
+    Of three, files of arrays hold out the test split, and the others the validation split. Without
+    one, a fifth of each class is held out. An ambiguous layout is refused. Classes are numbered in
+    the sorted order of their labels.
+
+    Inputs are standardised by the training split. A function's data set keeps its own transforms,
+    and only its uint8 images are changed, to channels first and the range 0 to 1.
+
+    Ids for an `Embedding` are not scaled. Arrays named `tokens`, `ids`, `token_ids` or `input_ids`
+    hold ids, and `images`, `pixels` and `features` do not. Under another name, integers of 16 bits
+    or more are ids unless they look like pixels, years or measurements. `summary()` shows the
+    choice. Ids above 2 ** 24 stay int64, and need one of those names.
+
+    Images are turned upright, and transparent pixels become white. Those of mixed sizes, or over
+    224 pixels, are scaled and cropped to a square of the median shorter side, at most 224. Deep
+    pixels keep their depth, with one white for the whole data set. A damaged image is an error.
+    """
     if source in _NAMED:
         return _NAMED[source]()
     path = Path(source).expanduser()

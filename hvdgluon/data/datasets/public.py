@@ -1,4 +1,4 @@
-"""The public data sets that have a name. docs/models-and-data.md credits their authors."""
+"""The public data sets that have a name. docs/compare.md credits their authors."""
 
 import gzip
 import tarfile

@@ -23,7 +23,7 @@ from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.hooks import replace, when_imported
 from hvdgluon.launch import outer_job
 from hvdgluon.launch.keeper import SCRATCH_VARIABLE
-from hvdgluon.launch.outer.user_key import user_key
+from hvdgluon.launch.outer.key import user_key
 
 if TYPE_CHECKING:
     from hvdgluon.drop_in.single.session import Session
@@ -120,7 +120,8 @@ class FirstRank(SingleProcess):
 class OtherRank(SingleProcess):
     def __init__(self, rank: int, seed: str) -> None:
         if outer_job.outer_job():
-            user_key()  # all ranks must find the same one
+            with suppress(UsageError):  # the job may have another secret
+                user_key()  # it is made before writes turn private
         if SCRATCH_VARIABLE not in os.environ:  # under another launcher
             os.environ[SCRATCH_VARIABLE] = os.path.realpath(tempfile.mkdtemp(prefix="hvdgluon-"))
             os.environ[_OWN_SCRATCH_VARIABLE] = "1"

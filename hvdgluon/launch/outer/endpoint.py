@@ -13,11 +13,20 @@ from dataclasses import dataclass
 from ipaddress import IPv4Interface
 
 from hvdgluon.errors import UsageError
+from hvdgluon.launch.addresses import (
+    address_facing,
+    interface_of,
+    is_loopback,
+    outward_address,
+    own_addresses,
+    requested_address,
+    resolve,
+)
 from hvdgluon.launch.host_ranges import expand_list
-from hvdgluon.launch.outer import network, open_mpi
+from hvdgluon.launch.meeting import Endpoint
+from hvdgluon.launch.outer import open_mpi
 from hvdgluon.launch.outer_job import ALONE_HINT, OuterJob, read_number
 from hvdgluon.launch.placement import LOOPBACK
-from hvdgluon.launch.remote.addresses import address_facing, is_loopback, resolve
 
 _PORTS = range(20000, 29000)  # below torchrun's, Kubernetes' and those that the kernel hands out
 _PORT_CHOICES = 8
@@ -25,20 +34,18 @@ _SCONTROL_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Endpoint:
-    """The leader listens at `address`, on the first free one of `ports`.
+class Leader:
+    """The rank that listens."""
 
-    `key` is a secret that the launcher's own channel has brought to all ranks, if it has one.
-    """
-
-    identity: str
-    address: str
-    ports: Sequence[int]
-    leads: bool
-    key: str | None = None
+    endpoint: Endpoint
+    is_this_rank: bool
+    key: bytes | None = None
+    """A secret that the launcher's own channel has already brought to all ranks."""
+    slurm_step: str | None = None
+    """As JOB.STEP, if it has several nodes. Slurm can carry a secret to them."""
 
 
-def find_endpoint(job: OuterJob, timeout: float) -> Endpoint:
+def find_leader(job: OuterJob, timeout: float) -> Leader:
     if job.launcher == "srun":
         return _under_slurm(job)
     if job.launcher == "mpirun":
@@ -56,7 +63,7 @@ def _ports_of(identity: str) -> list[int]:
     return random.Random(identity).sample(_PORTS, _PORT_CHOICES)
 
 
-def _under_slurm(job: OuterJob) -> Endpoint:
+def _under_slurm(job: OuterJob) -> Leader:
     """The first task of the first node leads. Slurm need not put rank 0 there."""
     try:
         nodes = expand_list(os.environ["SLURM_STEP_NODELIST"])
@@ -64,12 +71,14 @@ def _under_slurm(job: OuterJob) -> Endpoint:
         raise UsageError(f"Cannot read SLURM_STEP_NODELIST ({error}). {ALONE_HINT}") from None
     on_first = len(nodes) == 1 or read_number(os.environ, "SLURM_NODEID") == 0
     address = LOOPBACK if len(nodes) == 1 else _node_address(nodes[0])
-    if len(nodes) > 1 and on_first and (is_loopback(address) or not network.interface_of(address)):
+    if len(nodes) > 1 and on_first and (is_loopback(address) or not interface_of(address)):
         # Debian maps a host's own name to 127.0.1.1, and only the other hosts know better.
         peer = _node_address(nodes[-1])
         address = address if is_loopback(peer) else address_facing(peer) or address
     leads = on_first and read_number(os.environ, "SLURM_LOCALID") == 0
-    return Endpoint(job.identity(), address, _ports_of(job.identity()), leads)
+    step = f"{os.environ.get('SLURM_JOB_ID')}.{os.environ['SLURM_STEP_ID']}"
+    endpoint = Endpoint(job.identity(), address, _ports_of(job.identity()))
+    return Leader(endpoint, leads, slurm_step=step if len(nodes) > 1 else None)
 
 
 def _node_address(node: str) -> str:
@@ -88,9 +97,9 @@ def _node_address(node: str) -> str:
     )
 
 
-def _under_open_mpi(job: OuterJob) -> Endpoint:
-    requested = network.requested_address()
-    addresses = [requested] if requested else network.own_addresses()
+def _under_open_mpi(job: OuterJob) -> Leader:
+    requested = requested_address()
+    addresses = [requested] if requested else own_addresses()
     own = {
         "addresses": [str(address) for address in addresses if not address.is_loopback],
         "identity": secrets.token_hex(8),
@@ -99,7 +108,7 @@ def _under_open_mpi(job: OuterJob) -> Endpoint:
     ranks = open_mpi.allgather(own, job.size)
     address = choose_address([[*map(IPv4Interface, rank["addresses"])] for rank in ranks])
     identity, key = ranks[0]["identity"], ranks[0]["key"]
-    return Endpoint(identity, address, _ports_of(identity), job.rank == 0, key)
+    return Leader(Endpoint(identity, address, _ports_of(identity)), job.rank == 0, key.encode())
 
 
 def choose_address(ranks: Sequence[Sequence[IPv4Interface]]) -> str:
@@ -112,7 +121,7 @@ def choose_address(ranks: Sequence[Sequence[IPv4Interface]]) -> str:
     return str(max(unique, key=lambda own: sum(other in own.network for other in others)).ip)
 
 
-def _at_master(job: OuterJob, timeout: float) -> Endpoint:
+def _at_master(job: OuterJob, timeout: float) -> Leader:
     env = os.environ
     name = env.get("MASTER_ADDR", "").strip()
     if not name:
@@ -127,16 +136,16 @@ def _at_master(job: OuterJob, timeout: float) -> Endpoint:
     if "TORCHELASTIC_RUN_ID" not in env:  # torchrun's own store has that port
         ports.insert(0, port)
     if env.get("LOCAL_WORLD_SIZE") == str(job.size):
-        return Endpoint(job.identity(), LOOPBACK, ports, job.rank == 0)
+        return Leader(Endpoint(job.identity(), LOOPBACK, ports), job.rank == 0)
     address = _await_name(name, timeout)
     if is_loopback(address):
         # Debian maps a host's own name to 127.0.1.1. Kubeflow tells its first pod "localhost".
         is_meant = name == "localhost" or is_loopback(name)
         if not is_meant or "KUBERNETES_SERVICE_HOST" in env:
-            address = network.outward_address()
-    elif job.rank == 0 and not network.interface_of(address):  # a service forwards to this host
-        address = address_facing(address) or network.outward_address()
-    return Endpoint(job.identity(), address, ports, job.rank == 0)
+            address = outward_address()
+    elif job.rank == 0 and not interface_of(address):  # a service forwards to this host
+        address = address_facing(address) or outward_address()
+    return Leader(Endpoint(job.identity(), address, ports), job.rank == 0)
 
 
 def _await_name(name: str, timeout: float) -> str:

@@ -1,22 +1,20 @@
 """What the ranks tell the leader, and what they get back."""
 
 import atexit
-import hmac
 import os
-import secrets
 import sys
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 from hvdgluon.cores import core_quota
 from hvdgluon.errors import HvdgluonError, JobError
-from hvdgluon.launch.outer import network
-from hvdgluon.launch.outer.endpoint import Endpoint, find_endpoint
-from hvdgluon.launch.outer.meeting import Message, meet
-from hvdgluon.launch.outer.user_key import user_key
+from hvdgluon.launch.addresses import address_facing, interface_of, requested_address
+from hvdgluon.launch.messages import Message
+from hvdgluon.launch.outer.endpoint import Leader, find_leader
+from hvdgluon.launch.outer.gathering import Gathering
+from hvdgluon.launch.outer.key import derive, job_key
 from hvdgluon.launch.outer_job import OuterJob, outer_job
 from hvdgluon.launch.placement import Host, Slot, assign_hosts
-from hvdgluon.launch.remote.addresses import address_facing
 from hvdgluon.launch.rendezvous import open_rendezvous
 from hvdgluon.launch.spec import JobSpec
 from kvstore.commands import SECRET_VARIABLE
@@ -25,36 +23,26 @@ _FAILURE_NOTICE_SECONDS = 15.0
 _has_met = False
 
 
-def join(job: OuterJob, endpoint: Endpoint, host: str, timeout: float) -> int | None:
+def join(job: OuterJob, leader: Leader, host: str, timeout: float) -> int | None:
     """Meet the other ranks, and set the variables that Horovod reads.
 
     `host` is equal for the ranks of one host. Returns this rank's share of its cores, or None if
     it has the host to itself.
     """
-    global _has_met
-    requested = network.requested_address()
+    endpoint, requested = leader.endpoint, requested_address()
     address = str(requested.ip) if requested else address_facing(endpoint.address)
-    if not (interface := address and network.interface_of(address)):
+    if not (interface := address and interface_of(address)):
         raise JobError(f"Rank {job.rank} has no route to the job's first host, {endpoint.address}.")
-    # The key itself never travels. Ranks with different keys go without a secret.
-    key = os.environ.get(SECRET_VARIABLE) or endpoint.key or user_key()
     own = {
         "host": host,
         "address": address,
         "interface": interface,
         "cores": sorted(os.sched_getaffinity(0)),
-        "key": key and _derive(key, "fingerprint", endpoint.identity),
     }
-    _has_met = True
-    reply = meet(job, endpoint, own, partial(_answer, endpoint.address), timeout)
-
+    reply = _meet(job, leader, own, timeout)
     variables = reply["variables"]
     os.environ.setdefault("NCCL_SOCKET_IFNAME", variables.pop("NCCL_SOCKET_IFNAME", interface))
     os.environ.update(variables)
-    if key and reply["nonce"]:
-        os.environ[SECRET_VARIABLE] = _derive(key, "secret", reply["nonce"])
-    else:
-        os.environ.pop(SECRET_VARIABLE, None)
     return _threads(reply["host_cores"], int(variables["HOROVOD_LOCAL_SIZE"]))
 
 
@@ -69,10 +57,26 @@ def report_early_failure_at_exit() -> None:
         with suppress(HvdgluonError):
             if (job := outer_job()) and job.launcher == "srun":
                 error = f"Rank {job.rank} ended before it joined the job. See its own output."
-                endpoint = find_endpoint(job, _FAILURE_NOTICE_SECONDS)
-                meet(job, endpoint, {"error": error}, list, _FAILURE_NOTICE_SECONDS)
+                leader = find_leader(job, _FAILURE_NOTICE_SECONDS)
+                _meet(job, leader, {"error": error}, _FAILURE_NOTICE_SECONDS)
 
     atexit.register(report)
+
+
+def _meet(job: OuterJob, leader: Leader, own: Message, timeout: float) -> Message:
+    global _has_met
+    _has_met = True
+    with job_key(leader) as read_key:
+        key = cache(read_key)
+        gathering = Gathering(job, leader.endpoint, key, timeout)
+        if leader.is_this_rank:
+            reply = gathering.lead(own, partial(_answer, leader.endpoint.address))
+        else:
+            reply = gathering.attend(own)
+    # The leader's secret has crossed the network in the clear, so it is only a salt.
+    variables = reply["variables"]
+    variables[SECRET_VARIABLE] = derive(key(), variables[SECRET_VARIABLE])
+    return reply
 
 
 def _answer(address: str, ranks: list[Message]) -> list[Message]:
@@ -80,7 +84,6 @@ def _answer(address: str, ranks: list[Message]) -> list[Message]:
     rendezvous = open_rendezvous(JobSpec([sys.executable], len(ranks)), address)
     slots = [Slot("worker", rank, 0, 1, threads=1) for rank in range(len(ranks))]
     hosts = [rank["host"] for rank in ranks]
-    nonce = secrets.token_hex(16) if len({rank["key"] for rank in ranks}) == 1 else None
     cores: dict[str, set[int]] = {}
     for rank in ranks:
         cores.setdefault(rank["host"], set()).update(rank["cores"])
@@ -88,18 +91,13 @@ def _answer(address: str, ranks: list[Message]) -> list[Message]:
     for slot in assign_hosts(slots, [Host(name=host) for host in hosts]):
         first = hosts.index(slot.host.name)
         variables = rendezvous.variables(slot)
-        del variables[SECRET_VARIABLE]
         variables["HOROVOD_GLOO_IFACE"] = ranks[slot.rank]["interface"]
         variables["NCCL_SOCKET_IFNAME"] = ranks[slot.rank]["interface"]
         # Horovod groups the ranks by this name, and two nodes may have one address.
         variables["HOROVOD_HOSTNAME"] = f"{ranks[first]['address']}-{first}"
         host_cores = len(cores[slot.host.name])
-        replies.append({"variables": variables, "nonce": nonce, "host_cores": host_cores})
+        replies.append({"variables": variables, "host_cores": host_cores})
     return replies
-
-
-def _derive(key: str, purpose: str, salt: str) -> str:
-    return hmac.digest(os.fsencode(key), f"{purpose} {salt}".encode(), "sha256").hex()
 
 
 def _threads(host_cores: int, local_size: int) -> int | None:

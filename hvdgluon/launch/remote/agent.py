@@ -20,13 +20,13 @@ from typing import Any
 
 from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.launch import slurm
+from hvdgluon.launch.addresses import find_this_host
 from hvdgluon.launch.channel import SOCKET_VARIABLE, Channel, Forwarder
 from hvdgluon.launch.child import STOP_SECONDS, Child, end_children, poll_children, start_children
+from hvdgluon.launch.messages import SILENCE_SECONDS, Message, decode, encode, slot_from
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Slot, divide_this_hosts_cores
 from hvdgluon.launch.processes import describe_processes
-from hvdgluon.launch.remote.addresses import find_this_host
-from hvdgluon.launch.remote.messages import SILENCE_SECONDS, Message, decode, encode, slot_from
 from hvdgluon.launch.rendezvous import Rendezvous, open_rendezvous
 from hvdgluon.launch.spec import JobSpec
 

@@ -12,7 +12,7 @@ from hvdgluon.errors import JobError
 from hvdgluon.launch.child import STOP_SECONDS
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.hostfile import HostEntry
-from hvdgluon.launch.remote.messages import encode
+from hvdgluon.launch.messages import encode
 from hvdgluon.launch.remote.transports import agent_command, cure_for_no_agent
 
 # Two mpiruns that start at once race to make their shared temporary folder.

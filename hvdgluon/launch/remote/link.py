@@ -8,10 +8,10 @@ from typing import Any
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.channel import Forwarder
 from hvdgluon.launch.failures import HOST_LOST, HostUnreachableError, quote_lines
+from hvdgluon.launch.messages import HEARTBEAT_SECONDS, Message, decode, encode
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.remote.connections import AgentConnection
-from hvdgluon.launch.remote.messages import HEARTBEAT_SECONDS, Message, decode, encode
 
 _COMPLAINTS_KEPT = 25
 

@@ -4,39 +4,59 @@ It runs its own command, in its own folder and environment. The coordinator only
 """
 
 import hmac
-import secrets
 import socket
 import threading
-import time
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
-from multiprocessing import AuthenticationError
 from typing import Any
 
 from hvdgluon.errors import JobError, UsageError
+from hvdgluon.launch import meeting
+from hvdgluon.launch.addresses import chosen_interface, find_this_host
 from hvdgluon.launch.cluster import Cluster, Nodes
 from hvdgluon.launch.failures import JobStoppedError
+from hvdgluon.launch.messages import VERSION, Message
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.processes import is_assigned
-from hvdgluon.launch.remote import handshake
-from hvdgluon.launch.remote.addresses import chosen_interface, find_this_host
 from hvdgluon.launch.remote.agent import Agent, Launcher, Relay
-from hvdgluon.launch.remote.messages import Message
 from hvdgluon.launch.spec import JobSpec
 
 _RETRY_SECONDS = 0.5
-_CONNECT_SECONDS = 3.0
 _OUTCOME_SECONDS = 3.0
-_QUIET_SECONDS = 5.0  # before a wait for node 0 is announced
-_ERRORS = {kind.__name__: kind for kind in (UsageError, JobStoppedError, JobError)}
+QUIET_SECONDS = 5.0  # before a wait for another node is announced
+
+
+def required_secret() -> bytes:
+    if (secret := meeting.users_secret()) is None:
+        raise UsageError(
+            "--nodes needs a secret, or whoever reaches the port could join the job. "
+            + meeting.SECRET_CURE
+        )
+    return secret
+
+
+def endpoint_of(nodes: Nodes) -> meeting.Endpoint:
+    return meeting.Endpoint("hvdgluon nodes", nodes.master, [nodes.port])
+
+
+def shared_settings(spec: JobSpec, nodes: Nodes) -> dict[str, object]:
+    """What all nodes must agree on."""
+    return {
+        "The launcher's protocol": VERSION,
+        "--nodes": nodes.count,
+        "--workers": spec.workers,
+        "--backend": spec.backend,
+        "--servers": spec.server_count,
+        "--stock-servers": spec.stock_servers,
+    }
 
 
 def serve_as_node(
     spec: JobSpec, cluster: Cluster, nodes: Nodes, lines: Output, stop: threading.Event
 ) -> None:
     """Take part in every attempt. Returns or raises as the whole job does on node 0."""
-    secret = handshake.shared_secret()
+    secret = required_secret()
     with _call(spec, nodes, secret, cluster.wait_seconds, lines, stop) as connection:
         launcher = Launcher(connection.fileno(), connection.fileno())
         try:
@@ -58,47 +78,32 @@ def serve_as_node(
         raise JobError(
             "Lost the connection to node 0, so the job has ended. See that node's output."
         )
-    if outcome["error"]:
-        raise _ERRORS[outcome["error"]](outcome["text"])
+    meeting.raise_if_failed(outcome)
 
 
 def _call(
     spec: JobSpec,
     nodes: Nodes,
-    secret: bytes | None,
+    secret: bytes,
     wait_seconds: float,
     lines: Output,
     stop: threading.Event,
 ) -> socket.socket:
     """Node 0 may start later, and its name may not resolve until then."""
-    began, has_announced, master = time.monotonic(), False, f"{nodes.master}:{nodes.port}"
-    while not stop.is_set():
-        connection = socket.socket()
-        try:
-            connection.settimeout(_CONNECT_SECONDS)
-            connection.connect((nodes.master, nodes.port))
-            handshake.greet(connection, secret, spec, nodes)
-            return connection
-        except AuthenticationError:
-            connection.close()
-            raise UsageError(
-                f"{master} has another {handshake.SECRET_VARIABLE}, or is another job. "
-                "Set the same value on every node, or on none."
-            ) from None
-        except (OSError, EOFError, AssertionError) as error:  # the last: it speaks something else
-            connection.close()
-            is_silent = isinstance(error, BlockingIOError)  # another program holds the port
-            cause = (not is_silent and getattr(error, "strerror", None)) or "no coordinator answers"
-        if (waited := time.monotonic() - began) > wait_seconds:
+    deadline = meeting.Deadline(wait_seconds, QUIET_SECONDS, lines.announce)
+    master = f"{nodes.master}:{nodes.port}"
+
+    def wait(cause: str) -> None:
+        if deadline.has_passed(f"Waiting for node 0 at {master}: {cause}."):
             raise JobError(
                 f"Could not reach node 0 at {master} in {wait_seconds:g} seconds: {cause}. "
                 "Check --master, start a node with --node-rank 0 there, or raise --wait-for-hosts."
             )
-        if waited > _QUIET_SECONDS and not has_announced:
-            has_announced = True
-            lines.announce(f"Waiting for node 0 at {master}: {cause}.")
-        stop.wait(_RETRY_SECONDS)
-    raise JobStoppedError("Stopped by SIGTERM before the job had started.")
+        if stop.wait(_RETRY_SECONDS):
+            raise JobStoppedError("Stopped by SIGTERM before the job had started.")
+
+    greeting = {"name": nodes.hosts[nodes.rank].name, "settings": shared_settings(spec, nodes)}
+    return meeting.call(endpoint_of(nodes), lambda: secret, greeting, wait)
 
 
 class _OwnOutput(Relay):
@@ -123,7 +128,7 @@ class _NodeAgent(Agent):
         spec: JobSpec,
         cluster: Cluster,
         address: str,
-        secret: bytes | None,
+        secret: bytes,
         lines: Output,
     ) -> None:
         super().__init__(launcher, stop, _OwnOutput(launcher, lines))
@@ -147,16 +152,8 @@ class _NodeAgent(Agent):
         self.start_slots(replace(self._spec, cluster=None, **attempt), slots, own, self._columns)
 
     def _checked(self, assigned: dict[str, str]) -> dict[str, str]:
-        """The attempt's secret has crossed the network in the clear, so it serves only as a salt.
-
-        Without a shared secret, workers get none, and each server gets one that nobody else knows.
-        """
+        """The attempt's secret has crossed the network in the clear, so it is only a salt."""
         variables = {name: value for name, value in assigned.items() if is_assigned(name)}
-        if salt := variables.pop("KVSTORE_SECRET", None):
-            if self._secret:
-                variables["KVSTORE_SECRET"] = hmac.digest(
-                    self._secret, salt.encode(), "sha256"
-                ).hex()
-            elif variables.get("DMLC_ROLE") == "server":
-                variables["KVSTORE_SECRET"] = secrets.token_hex(32)
+        if salt := variables.get("KVSTORE_SECRET"):
+            variables["KVSTORE_SECRET"] = hmac.digest(self._secret, salt.encode(), "sha256").hex()
         return variables

@@ -10,15 +10,15 @@ from dataclasses import asdict, replace
 
 from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.launch import slurm
+from hvdgluon.launch.addresses import chosen_interface, is_loopback, resolve
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.failures import JobStoppedError
 from hvdgluon.launch.hostfile import HostEntry
+from hvdgluon.launch.messages import Message
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Host, Slot, assign_hosts, host_of_each_slot, place
-from hvdgluon.launch.remote.addresses import chosen_interface, is_loopback, resolve
 from hvdgluon.launch.remote.connections import AgentConnection, start_agents
 from hvdgluon.launch.remote.link import AgentLink, RemoteChild
-from hvdgluon.launch.remote.messages import Message
 from hvdgluon.launch.rendezvous import Rendezvous
 from hvdgluon.launch.spec import JobSpec
 from hvdgluon.launch.supervisor import StartedJob

@@ -24,7 +24,6 @@ _SSH_DEFAULTS = (
     "-oServerAliveCountMax=2",
     "-T",
 )
-_LOWEST_LIKELY_PORT = 22
 # Not `python -m`, which searches the login's folder first: a clone at ~/hvdgluon would hide the
 # installed package.
 _RUN_AGENT = (
@@ -72,11 +71,6 @@ def cure_for_no_agent(cluster: Cluster, host: HostEntry) -> str:
     )
     if cluster.launcher == "mpi":
         cure += " The host also needs the same Open MPI."
-    if host.port is not None and host.port < _LOWEST_LIKELY_PORT:
-        cure += (
-            f" In a hostfile, :{host.port} is ssh's port. "
-            f"For a number of workers, write: {host.name} slots={host.port}"
-        )
     return cure
 
 

@@ -15,10 +15,10 @@ from hvdgluon.errors import HvdgluonError
 from hvdgluon.launch import JobSpec, run_job
 from hvdgluon.launch.lab import network
 from hvdgluon.launch.spec import Backend
-from hvdgluon.tensors.kernel_build import load_kernel
 from hvdgluon.tools.doctor.diagnosis import Diagnosis
 from hvdgluon.tools.doctor.gpus import examine_cuda_wheel, examine_gpus
 from hvdgluon.tools.install.commands import without_role
+from hvdgluon.tools.install.compiled import COMPILED_PARTS
 from hvdgluon.tools.install.mxnet_wheel import import_cure
 
 _TIMEOUT_SECONDS = 120
@@ -51,7 +51,8 @@ def examine() -> Iterator[Diagnosis]:
     yield from gpus
     # A GPU's failure must not pass for the engine's.
     device = "gpu" if gpus and all(gpu.works for gpu in gpus) else "cpu"
-    yield _attempt("fused update", load_kernel, "compiled and loaded", "Training is slower.")
+    for name, (build, without) in COMPILED_PARTS.items():
+        yield _attempt(name, build, "compiled", without)
     yield _shared_memory()
     yield _program("ssh", "-V", "--launcher ssh", "openssh-client")
     yield _program("mpirun", "--version", "--launcher mpi", "openmpi-bin")

@@ -10,12 +10,9 @@ from importlib import metadata
 from pathlib import Path
 
 from hvdgluon.cuda import cuda_major
-from hvdgluon.drop_in.private.overlay import build_overlay
 from hvdgluon.errors import HvdgluonError, JobError
 from hvdgluon.launch import JobSpec, run_job
-from hvdgluon.launch.lab.wire import build_wire
 from hvdgluon.storage.cache import cache_dir
-from hvdgluon.tensors.kernel_build import build_custom_op, load_kernel
 from hvdgluon.tools.install import nccl, recipe, repairs
 from hvdgluon.tools.install.commands import (
     Report,
@@ -24,6 +21,7 @@ from hvdgluon.tools.install.commands import (
     python_failure,
     run_pip,
 )
+from hvdgluon.tools.install.compiled import COMPILED_PARTS
 from hvdgluon.tools.install.mxnet_wheel import MXNetPlan, import_cure, install_mxnet, plan_mxnet
 from hvdgluon.tools.install.wheel import build_wheel, cached_wheel, check_build_tools
 
@@ -149,14 +147,12 @@ def _exclusive_use(folder: Path, report: Report) -> Iterator[None]:
 
 
 def _build_kernel(report: Report) -> None:
-    report("Compiling the fused update, the batch-norm operator and private writes", None)
-    try:
-        load_kernel()
-        build_overlay()
-        build_wire()
-        build_custom_op()
-    except HvdgluonError as error:  # training works without them
-        report(str(error), None)
+    report(f"Compiling: {', '.join(COMPILED_PARTS)}", None)
+    for build, without in COMPILED_PARTS.values():
+        try:
+            build()
+        except HvdgluonError as error:  # training works without them
+            report(f"{error} {without}", None)
 
 
 def _make_imports_work(log: Path, report: Report) -> None:

@@ -1,4 +1,4 @@
-"""What the launcher and an agent say to each other: one JSON object a line."""
+"""What a job's launcher, agents and ranks say to each other: one JSON object a line."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ HEARTBEAT_SECONDS = 1.0
 # still ends within 10 seconds. ssh gives up on a silent host sooner than this.
 SILENCE_SECONDS = 7.0
 
-VERSION = 4
+VERSION = 5
 """It changes whenever the messages do."""
 _MARK = f"hvdgluon-agent-{VERSION} ".encode()  # login scripts print to the same stream
 
