@@ -21,8 +21,6 @@ os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.enviro
 
 # The tests start hundreds of interpreters, so each should start as fast as it can.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_STARTUP, os.environ.get("PYTHONPATH")]))
 
 # Two tests run at once, and idle OpenMP threads would spin on the cores that the other needs.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -16,7 +16,7 @@ print(torch.__version__)
 
 def run_beside(tmp_path, module, source, *command):
     (tmp_path / f"{module}.py").write_text(source)
-    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), os.environ["PYTHONPATH"]])}
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
     return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120)
 
 

@@ -27,7 +27,10 @@ class Channel:
         self._held = ExitStack()
         parent = self._held.enter_context(scratch_folder(scratch))
         self.folder = self._held.enter_context(tempfile.TemporaryDirectory(prefix="", dir=parent))
-        self.address = os.path.join(self.folder, "orders")
+        descriptor = os.open(self.folder, os.O_PATH)
+        self._held.callback(os.close, descriptor)
+        # A socket's path has room for 107 bytes, and TMPDIR alone may be longer.
+        self.address = f"/proc/{os.getpid()}/fd/{descriptor}/orders"
         self.listener = socket.socket(socket.AF_UNIX)
         self.listener.bind(self.address)
         self.listener.listen(socket.SOMAXCONN)

@@ -29,7 +29,8 @@ def run(command, script, folder):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_each_command_works(command, tmp_path):
-    output = run(command, SCRIPT, tmp_path)
+    # Beside other tests no turn is quiet, and the whole budget would be spent.
+    output = run(command.replace("compare", "compare --budget 0"), SCRIPT, tmp_path)
     if command.startswith("hvdgluon check"):
         assert re.search(r"Two workers end \d\.\de-0[5-9] from its weights", output)
     elif command.startswith("hvdgluon compare"):

@@ -88,8 +88,8 @@ def test_a_launcher_in_every_task_is_refused(slurm):
 @on_slurm
 def test_compare_measures_on_the_allocations_nodes(slurm, tmp_path):
     scripts.write(tmp_path, "hvdgluon")
-    compare = [sys.executable, "-m", "hvdgluon", "compare", "--steps=8", "python", "train.py"]
-    slurm.output(*ALLOCATE, *compare, cwd=tmp_path)
+    compare = [sys.executable, "-m", "hvdgluon", "compare", "--steps=8", "--budget=0"]
+    slurm.output(*ALLOCATE, *compare, "python", "train.py", cwd=tmp_path)
     results = json.loads((tmp_path / "results" / "results.json").read_text())
     assert results["hosts"] == ["n1", "n2"]
     assert [run["path"] for run in results["runs"][1:]] == ["horovod+fused", "kvstore+fused"]

@@ -200,7 +200,7 @@ def test_the_job_runs_in_a_copy_of_the_working_folder(site, tmp_path):
 @pytest.mark.parametrize(
     ("lines", "flags", "words"),
     [
-        (f"{FIRST}:4", [], ["Connection refused", f"write: {FIRST} slots=4"]),
+        (f"{FIRST} port=4", [], ["Connection refused", "`ssh -p 4 "]),
         (f"{SECOND}:2223", ["--launcher", "mpi"], [f"Could not start the job on {SECOND}:2223"]),
         (f"{FIRST}:2222", ["--remote-python", "/no/python"], ["/no/python", "--remote-python"]),
         (f"{FIRST}:2222", ["--port", "4000"], ["port 4000", "in use", "another --port"]),

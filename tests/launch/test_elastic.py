@@ -210,7 +210,7 @@ def test_a_host_that_keeps_failing_or_is_down_is_left_out(site):
         "Leaving out 198.18.0.254.",
         f"Leaving out {FIRST}, where the job has failed twice",
         f"Going on with 2 workers: 2 on {SECOND}.",
-        f"Rank 0 is now on {SECOND}",
+        "All earlier hosts have gone",
     ):
         assert words in result.stderr
 

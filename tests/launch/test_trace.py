@@ -134,7 +134,7 @@ def test_another_hosts_clock_is_brought_to_ours(path, tmp_path, monkeypatch):
         "if sys.orig_argv[1] == '-c':  # the agent and the worker, but not the launcher\n"
         "    time.perf_counter = lambda real=time.perf_counter: real() + 5000\n"
     )
-    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     began = time.perf_counter()
     done = run(path, ONE_SPAN + "print(time.perf_counter())", "-n1", "-H", "localhost:1")
     assert float(done.stdout.split()[-1]) > began + 5000

@@ -1,3 +1,4 @@
+import os
 import subprocess
 from pathlib import Path
 
@@ -11,3 +12,12 @@ def stub_driver(tmp_path_factory):
     source = Path(__file__).with_name("stub_driver.c")
     subprocess.run(["gcc", "-shared", "-fPIC", "-o", library, source], check=True)
     return library
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_import(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.stem.startswith(("test_check", "test_compare")):
+            folder = str(request.path.with_name("quick_import"))
+            patch.setenv("PYTHONPATH", folder, prepend=os.pathsep)
+        yield

@@ -173,9 +173,9 @@ def test_frozen_jobs_do_not_outlive_a_killed_benchmark(tmp_path):
     command = [sys.executable, "-c", script, leaking("a", tmp_path)]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as benchmark:
         ranks = [psutil.Process(int(pid)) for pid in benchmark.stdout.readline().split()]
-        benchmark_folder = Path(ranks[0].environ()[SOCKET_VARIABLE]).parent
+        benchmark_folder = Path(ranks[0].environ()[SOCKET_VARIABLE]).parent.resolve()
         benchmark.kill()
-    shutil.rmtree(benchmark_folder)
+    shutil.rmtree(benchmark_folder, ignore_errors=True)
     assert len(ranks) == 2
     wait_until(lambda: not any(rank.is_running() for rank in ranks))
 

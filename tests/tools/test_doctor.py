@@ -19,7 +19,7 @@ def doctor(**variables):
 
 def break_import(folder, module):
     (folder / f"{module}.py").write_text("raise OSError('libabsent.so: cannot open')")
-    return os.pathsep.join([str(folder), os.environ["PYTHONPATH"]])
+    return str(folder)
 
 
 def test_both_engines_run_and_missing_extras_are_only_notes(tmp_path, stub_driver):

@@ -180,7 +180,8 @@ def reference(case, size):
 
 
 def with_marks(setting_name, *others):
-    marks = [pytest.mark.system] * bool(SETTINGS[setting_name].lab_hosts)
+    setting = SETTINGS[setting_name]
+    marks = [pytest.mark.system] * bool(setting.lab_hosts or not setting.all_cases)
     return pytest.param(
         setting_name, *others, marks=[*marks, pytest.mark.xdist_group(setting_name)]
     )

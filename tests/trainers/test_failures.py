@@ -77,7 +77,7 @@ trainer.step(0)
     ("backend", "shared"), [("horovod", "0"), ("horovod", "1"), ("kvstore", "0")]
 )
 def test_a_peer_that_is_lost_after_step_has_returned_ends_the_job(backend, shared):
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ["PYTHONPATH"]])
+    path = str(Path(__file__).parents[1])
     env = {"HVDGLUON_OVERLAP": "1", "HVDGLUON_SHARED_MEMORY": shared, "PYTHONPATH": path}
     spec = JobSpec([sys.executable, "-c", DIES_IN_A_QUEUED_STEP], 2, backend, env=env)
     with pytest.raises(ProcessFailedError, match="SIGKILL") as caught:

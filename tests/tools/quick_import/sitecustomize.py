@@ -1,4 +1,6 @@
-"""Runs in every process that the tests start, to shorten its start-up.
+"""Shortens the start of the many hundred processes in the tests of `check` and `compare`.
+
+All other tests, and the README's runs of those two commands, import MXNet as users do.
 
 If it can, `import mxnet` loads scikit-learn and SciPy for features that no test uses. It also
 generates and compiles a function for each of 2,500 operators, which here happens at the function's
