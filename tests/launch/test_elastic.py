@@ -65,6 +65,16 @@ def test_a_host_without_slots_keeps_its_first_share():
     assert shares(pool) == {"b": 2}
 
 
+@pytest.mark.parametrize(("lost", "is_said"), [("a", False), ("ab", True)])
+def test_a_job_says_when_no_host_with_its_checkpoint_is_left(capsys, lost, is_said):
+    pool, _ = pool_of(Cluster(read_hosts("a:1,b:1,c:1"), min_workers=1), 2)
+    pool.next_attempt()
+    for name in lost:
+        pool.note_loss(name)
+    pool.next_attempt()
+    assert ("All earlier hosts have gone" in capsys.readouterr().out) == is_said
+
+
 def test_failures_leave_a_host_out_only_in_a_row_and_while_enough_are_left():
     pool, _ = pool_of(Cluster(read_hosts("a:2,b:2"), min_workers=2), 4)
     assert [pool.note_failure(name) for name in "abaabb"] == [False] * 3 + [True] + [False] * 2
@@ -210,7 +220,6 @@ def test_a_host_that_keeps_failing_or_is_down_is_left_out(site):
         "Leaving out 198.18.0.254.",
         f"Leaving out {FIRST}, where the job has failed twice",
         f"Going on with 2 workers: 2 on {SECOND}.",
-        "All earlier hosts have gone",
     ):
         assert words in result.stderr
 
@@ -221,6 +230,22 @@ def test_hosts_that_are_down_together_are_left_out_together(site):
     result = finish(start(site, "-H", f"{down},{FIRST}:2", "--min-workers", "2", "true"))
     assert result.returncode == 0, result.stderr
     assert (result.stderr.count("Leaving out"), result.stderr.count("Going on")) == (2, 1)
+
+
+@pytest.mark.system
+def test_a_loss_costs_no_restart_when_a_worker_is_seen_to_fail_first(site):
+    hosts = ["-H", f"{FIRST}:2,{SECOND}:2", "--min-workers", "2", "--max-restarts", "0"]
+    script = f"""
+        [ $HOROVOD_SIZE = 2 ] && exit 0
+        [ $HOROVOD_HOSTNAME = {SECOND} ] && sleep 1 && exit 3
+        trap 'echo ending' TERM; while :; do sleep 0.05; done
+    """
+    job = start(site, *hosts, "sh", "-c", script)
+    read_until(job.stdout, "ending")
+    site.kill_processes(FIRST)
+    result = finish(job)
+    assert result.returncode == 0, result.stderr
+    assert f"Leaving out {FIRST}." in result.stderr
 
 
 @pytest.mark.system

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.channel import Forwarder
-from hvdgluon.launch.failures import HOST_LOST, HostUnreachableError, quote_lines
+from hvdgluon.launch.failures import HOST_LOST, Exit, HostUnreachableError, quote_lines
 from hvdgluon.launch.messages import HEARTBEAT_SECONDS, Message, decode, encode
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
@@ -26,12 +26,14 @@ class AgentLink:
         self.host = connection.host
         self.children: dict[str, RemoteChild] = {}
         self.early_exit: str | None = None
+        self.loss: Exit | None = None  # set if the connection breaks before the agent has ended
         self.clock_offset = 0.0  # the seconds by which the host's perf_counter is ahead of ours
         self.descriptors = [
             d for d in (connection.complaints, connection.messages) if d is not None
         ]
         self._connection, self._output, self._stop = connection, output, stop
         self._reply: Message | None = None
+        self._has_agent_ended = False
         self._complaints: deque[str] = deque(maxlen=_COMPLAINTS_KEPT)
         self._splitter, self._unfinished = LineSplitter(), b""
         self._sending, self._ended = threading.Lock(), threading.Event()
@@ -122,6 +124,7 @@ class AgentLink:
         elif kind == "stopping":
             self._stop.set()
         elif kind == "ended":
+            self._has_agent_ended = True
             self.descriptors.clear()
             self.end()
         elif kind == "early_exit":
@@ -150,6 +153,8 @@ class AgentLink:
         for child in self.children.values():
             if child.status is None:
                 child.status, child.last_lines = HOST_LOST, list(self._complaints)
+            if not (self._has_agent_ended or self.loss):
+                self.loss = Exit(child.slot, HOST_LOST, list(self._complaints))
 
 
 class RemoteChild:

@@ -12,7 +12,7 @@ from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.launch import slurm
 from hvdgluon.launch.addresses import chosen_interface, is_loopback, resolve
 from hvdgluon.launch.cluster import Cluster
-from hvdgluon.launch.failures import JobStoppedError
+from hvdgluon.launch.failures import HOST_LOST, JobStoppedError, ProcessFailedError
 from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.messages import Message
 from hvdgluon.launch.output import Output
@@ -76,7 +76,14 @@ def start_on_cluster(
         _await_replies(links, stop)
         children = {name: child for link in links for name, child in link.children.items()}
         rendezvous = _RendezvousOnFirstHost(first, meeting["patience"])
-        yield [children[slot.name] for slot in slots], rendezvous
+        try:
+            yield [children[slot.name] for slot in slots], rendezvous
+        except ProcessFailedError as failure:
+            # A dying host's processes, or their peers, may be seen to fail before its connection.
+            loss = next((link.loss for link in links if link.loss), None)
+            if loss and failure.status != HOST_LOST:
+                raise ProcessFailedError(loss) from failure
+            raise
 
 
 def probe_hosts(
