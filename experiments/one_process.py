@@ -1,15 +1,17 @@
 """An ordinary Gluon script for one process, with no line of hvdgluon. `make compare` runs it.
 
-It trains a small CNN on scikit-learn's digits, which it enlarges and straightens as it loads them.
+It trains a small CNN on handwritten digits, which it enlarges and straightens as it loads them.
 """
+
+from pathlib import Path
 
 import mxnet as mx
 import numpy as np
 from mxnet import autograd, gluon
 from mxnet.gluon import nn
 from PIL import Image
-from sklearn.datasets import load_digits
 
+DIGITS = Path(__file__).parents[1] / "hvdgluon/data/datasets/digits.npz"
 EPOCHS, BATCH_SIZE, SIDE, HELD_OUT = 40, 128, 28, 389
 
 
@@ -23,8 +25,8 @@ def straighten(pixels: np.ndarray) -> np.ndarray:
 
 
 def main() -> None:
-    digits = load_digits()
-    images, labels = (15 * digits.images).astype("uint8"), digits.target.astype("float32")
+    with np.load(DIGITS) as digits:
+        images, labels = 15 * digits["images"], digits["labels"].astype("float32")
     train = gluon.data.ArrayDataset(images[HELD_OUT:], labels[HELD_OUT:]).transform_first(
         straighten
     )

@@ -41,8 +41,8 @@ for _name in list(os.environ):
 _MARK, _THIS_RUN = "HVDGLUON_TEST_RUN", secrets.token_hex(8)
 os.environ[_MARK] = _THIS_RUN
 
-# Set by pytest itself, and by importing scikit-learn, OpenCV or Gymnasium.
-_NOT_OURS = ("PYTEST_", "KMP_", "LD_LIBRARY_PATH", "QT_QPA_", "PYGAME_")
+# Set by pytest itself, and by importing OpenCV or Gymnasium.
+_NOT_OURS = ("PYTEST_", "LD_LIBRARY_PATH", "QT_QPA_", "PYGAME_")
 _SECONDS_TO_EXIT = 3
 
 

@@ -196,7 +196,7 @@ def test_replicas_that_part_are_reported(tmp_path):
 
 def test_names_that_never_match_end_the_job(tmp_path):
     write(tmp_path, "horovod", before="hvd.allreduce(nd.ones(1), name=str(rank)).asnumpy()")
-    done = run(tmp_path, "horovod", "--drop-in", "--env", "HVDGLUON_TIMEOUT_SECONDS=5")
+    done = run(tmp_path, "horovod", "--drop-in", "--env", "HVDGLUON_TIMEOUT_SECONDS=15")
     assert "different names (rank 0: ['0'], rank 1: ['1'])" in done.stderr
 
 

@@ -116,7 +116,10 @@ def finished_run(tmp_path):
     [
         ("plain", ["check"]),
         ("horovod", ["check"]),
-        ("plain", ["compare", "--out", "out", "--steps", "7", "--warm-up", "1", "--workers", "2"]),
+        (
+            "plain",
+            ["compare", "--out=out", "--steps=7", "--warm-up=1", "--workers=2", "--budget=0"],
+        ),
     ],
 )
 def test_looking_changes_nothing(kind, command, server, finished_run, tmp_path):

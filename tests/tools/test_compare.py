@@ -166,7 +166,7 @@ def test_the_other_modes_learn_behind_links_and_beside_a_straggler(tmp_path):
 
 def test_an_interrupted_comparison_goes_on_from_its_finished_runs(tmp_path):
     options, path = ["--epochs=1", "--modes=server-update"], tmp_path / "results" / "results.json"
-    command = ["hvdgluon", "compare", *options]
+    command = ["hvdgluon", "compare", "--budget=0", *options]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as first:
         assert any(line.startswith("[2/2]") for line in first.stderr)
         first.send_signal(signal.SIGINT)

@@ -11,6 +11,8 @@ from hvdgluon.data.datasets.arrays import data_from_arrays
 from hvdgluon.data.datasets.download import fetch
 from hvdgluon.data.datasets.splits import Data
 
+# Shipped, because scikit-learn, which also has them, slows every `import mxnet` once installed.
+DIGITS = Path(__file__).with_name("digits.npz")
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 MNIST_SITES = (
@@ -38,10 +40,8 @@ CIFAR10_MD5 = "c32a1d4ab5d03f1284b67883e8d87530"
 
 
 def _digits() -> Data:
-    from sklearn.datasets import load_digits  # slow to import, and only this set needs it
-
-    digits = load_digits()
-    return data_from_arrays("digits", (digits.images.astype(np.uint8), digits.target), None)
+    with np.load(DIGITS) as digits:
+        return data_from_arrays("digits", (digits["images"], digits["labels"]), None)
 
 
 def _mnist() -> Data:

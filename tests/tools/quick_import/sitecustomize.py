@@ -2,7 +2,7 @@
 
 All other tests, and the README's runs of those two commands, import MXNet as users do.
 
-If it can, `import mxnet` loads scikit-learn and SciPy for features that no test uses. It also
+If it can, `import mxnet` loads SciPy and requests for features that no test uses. It also
 generates and compiles a function for each of 2,500 operators, which here happens at the function's
 first call. What the import makes lives until the end, so the garbage collector leaves it out.
 """
@@ -16,7 +16,6 @@ import types
 
 # What to hide, from which module, and a name that this module defines after it has tried.
 _UNUSED = [
-    ("sklearn", "mxnet.model", "FeedForward"),
     ("scipy.stats", "mxnet.contrib.quantization", "quantize_model"),
     ("scipy.stats", "mxnet.test_utils", "default_context"),
     ("scipy.sparse", "mxnet.ndarray.sparse", "csr_matrix"),
