@@ -6,6 +6,8 @@ import pytest
 from clusters import need_sshd
 from paths import ROOT
 
+pytestmark = pytest.mark.system
+
 FAULTS = [sys.executable, str(ROOT / "benchmarks" / "faults.py")]
 
 
@@ -26,7 +28,6 @@ def test_killed_jobs_end_with_the_uninterrupted_weights(tmp_path):
         assert run["initial_weights"] not in run["final_weights"]
 
 
-@pytest.mark.system
 @pytest.mark.parametrize(("engine", "seed"), [("horovod", 1), ("kvstore", 2)])
 def test_a_job_loses_a_host_gets_it_back_and_ends_at_the_undisturbed_weights(
     tmp_path, engine, seed

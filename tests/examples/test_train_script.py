@@ -11,6 +11,8 @@ from paths import ROOT
 from redis_server import redis_server, served
 from tensorboardX.proto.event_pb2 import Event
 
+pytestmark = pytest.mark.system
+
 TRAIN = [sys.executable, str(ROOT / "experiments" / "train.py")]
 XOR = [sys.executable, str(ROOT / "experiments" / "xor.py")]
 # 23 batches an epoch, so that each epoch ends in a short accumulation window.

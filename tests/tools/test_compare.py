@@ -65,6 +65,7 @@ def comparison(tmp_path_factory):
     return done.stdout, json.loads((folder / "out[x]" / "results.json").read_text())
 
 
+@pytest.mark.system
 def test_the_table_and_the_file_list_every_run(comparison):
     printed, results = comparison
     assert (results["format"], results["sparse_bytes"], results["touched_bytes"]) == (2, 0, 0)
@@ -81,6 +82,7 @@ def test_the_table_and_the_file_list_every_run(comparison):
     assert printed.splitlines()[-1].startswith("hvdgluon run -n ")
 
 
+@pytest.mark.system
 def test_only_the_shared_memory_row_bypasses_the_engines(comparison):
     *stock, horovod, kvstore, shared = (run["path"] for run in comparison[1]["runs"])
     assert stock == [None] * 3
@@ -92,6 +94,7 @@ def test_separate_hosts_have_no_shared_memory_row():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.system
 def test_each_run_learns_what_the_reference_learns(comparison, name):
     runs = {run["name"]: run for run in comparison[1]["runs"]}
     run, history = runs[name], runs[name]["history"]
@@ -110,6 +113,7 @@ def test_each_run_learns_what_the_reference_learns(comparison, name):
     assert ("communicate" in run["time_ms"]) == (name != "reference")
 
 
+@pytest.mark.system
 def test_the_kernel_counts_each_runs_bytes(comparison):
     size = 4 * comparison[1]["parameters"]
     runs = {run["name"]: run for run in comparison[1]["runs"]}
@@ -164,6 +168,7 @@ def test_the_other_modes_learn_behind_links_and_beside_a_straggler(tmp_path):
     assert "On 1Gbit links" in (tmp_path / "results" / "report.html").read_text()
 
 
+@pytest.mark.system
 def test_an_interrupted_comparison_goes_on_from_its_finished_runs(tmp_path):
     options, path = ["--epochs=1", "--modes=server-update"], tmp_path / "results" / "results.json"
     command = ["hvdgluon", "compare", "--budget=0", *options]
@@ -286,6 +291,7 @@ def test_runs_that_do_not_fit_into_memory_together_run_in_heats(tmp_path):
     assert [run.max_weight_error < 1e-5 for run in results.runs] == [True] * 3
 
 
+@pytest.mark.system
 def test_a_failed_run_is_a_row_and_the_next_one_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", [*sys.path])
     code = tmp_path / "own_comparison.py"
@@ -353,6 +359,7 @@ def test_an_unusable_folder_or_batch_fails_before_any_run(tmp_path):
         )
 
 
+@pytest.mark.system
 def test_one_process_alone_gets_all_the_cores(comparison):
     results = comparison[1]
     threads = [run["threads"] for run in results["runs"]]

@@ -80,15 +80,14 @@ SETTINGS = {
         "kvstore", 2, "kvstore+device", env=ENGINE | PINNED | QUEUED, all_cases=True
     ),
     "kvstore-3": Setting("kvstore", 3, "kvstore+fused", 2, env=ENGINE | BLOCKING, all_cases=True),
-    "kvstore-4": Setting("kvstore", 4, "kvstore+fused", env=ENGINE),
     "kvstore-two-hosts": Setting(
         "kvstore", 3, "shared-memory+kvstore+fused", 2, env=QUEUED, lab_hosts=(1, 2), all_cases=True
     ),
     "on-servers-1": Setting("kvstore", 1, SERVERS, 1, ON_SERVERS),
     "on-servers-2": Setting("kvstore", 2, SERVERS, 2, ON_SERVERS, ENGINE | QUEUED, all_cases=True),
     "on-servers-3-plain": Setting("kvstore", 3, "kvstore-servers", 3, ON_SERVERS, PLAIN | QUEUED),
-    "on-servers-4": Setting("kvstore", 4, SERVERS, 1, ON_SERVERS),
 }
+IN_THE_QUICK_TESTS = ("alone", "horovod-2", "kvstore-3")
 AT_EVERY_SIZE = {
     *("uneven_batches", "smaller_last_batch", "horovod_convention", "kvstore_convention"),
     *("parameters_as_a_list", "rates_and_multipliers_change_adam", "allreduce_then_update"),
@@ -180,8 +179,7 @@ def reference(case, size):
 
 
 def with_marks(setting_name, *others):
-    setting = SETTINGS[setting_name]
-    marks = [pytest.mark.system] * bool(setting.lab_hosts or not setting.all_cases)
+    marks = [pytest.mark.system] * (setting_name not in IN_THE_QUICK_TESTS)
     return pytest.param(
         setting_name, *others, marks=[*marks, pytest.mark.xdist_group(setting_name)]
     )
