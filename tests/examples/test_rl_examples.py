@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from paths import ROOT
 
+pytestmark = pytest.mark.system
+
 EXPERIMENTS = ROOT / "experiments"
 
 

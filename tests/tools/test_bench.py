@@ -69,6 +69,7 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.system
 def test_trainers_are_timed_on_each_model_and_a_failure_is_a_row(tmp_path):
     broken = shlex.join([sys.executable, "-c", "raise SystemExit('[bold]broken[/bold]')"])
     printed, results = bench(
@@ -89,6 +90,7 @@ def test_trainers_are_timed_on_each_model_and_a_failure_is_a_row(tmp_path):
     assert "other failed" in printed and "[bold]broken[/bold]" in printed
 
 
+@pytest.mark.system
 def test_the_stock_trainers_bytes_follow_the_rows_or_the_table(tmp_path):
     printed, results = bench(
         tmp_path,
@@ -131,6 +133,7 @@ def test_an_external_contender_that_skips_the_loading_fails(tmp_path):
         assert 'repeat "load_ms"' in arena.time({"do": "train"})["a"].error
 
 
+@pytest.mark.system
 def test_the_sweep_gives_latency_and_bandwidths_on_both_engines(tmp_path):
     printed, results = bench(tmp_path, "--sweep", "--sizes", "1KB,1MB")
     expected = [(name, size) for size in (1024, MIB) for name in ("horovod", "kvstore")]
