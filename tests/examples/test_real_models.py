@@ -15,6 +15,7 @@ from paths import ROOT
 from PIL import Image
 
 import hvdgluon as hg
+from hvdgluon.storage import codec
 
 pytestmark = pytest.mark.system
 
@@ -115,7 +116,8 @@ def run_example(command, make_trainer):
     trained = []
 
     def weights(params):
-        return np.concatenate([each.data().asnumpy().ravel() for each in params.values()])
+        # Backward may still run, and asnumpy() on a transposed convolution's weight then crashes.
+        return np.concatenate([codec.read(each.data()).ravel() for each in params.values()])
 
     def watched(params, *arguments, **options):
         trainer = make_trainer(params, *arguments, **options)
