@@ -66,7 +66,10 @@ class Store(mx.kv.KVStore):
                 "script pushes to the store. Launch it with --stock-servers instead of --drop-in."
             )
         keys, values = (key, value) if isinstance(key, list | tuple) else ([key], [value])
-        own = _each_key(keys, values, _add_up)
+        # The ranks may list the keys in different orders.
+        pairs = sorted(zip(keys, values, strict=True), key=lambda pair: str(pair[0]))
+        keys = [one for one, _ in pairs]
+        own = _each_key(keys, [parts for _, parts in pairs], _add_up)
         if self._pushed is None:
             super().push(keys, _summed(keys, own), priority)
             return

@@ -160,8 +160,8 @@ class Matcher:
             ranks = range(self._group.size)
             names = {r: [name for name, forms in self._told.items() if forms[r]] for r in ranks}
             raise JobError(
-                f"The ranks wait for Horovod calls of different names ({by_rank(names)}). Give a "
-                "call the same name on every rank."
+                f"The ranks wait for calls of different names ({by_rank(names)}). On every rank, "
+                "give a Horovod call the same name, and push the same keys together."
             )
         matched = []
         for name, forms in list(self._told.items()):

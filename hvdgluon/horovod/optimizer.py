@@ -86,8 +86,7 @@ class DistributedOptimizer(mx.optimizer.Optimizer):
         is_list = isinstance(arguments[0], list | tuple)
         keys, weights, gradients, states = arguments if is_list else ([a] for a in arguments)
         optimizer, factor = self._optimizer, 1 / current_group().size if self._averages else 1
-        are_plain = ARE_POSSIBLE and all(map(is_plain, gradients))
-        if are_plain and ListUpdate.suits(optimizer, weights, states):
+        if ARE_POSSIBLE and ListUpdate.suits(optimizer, weights, gradients, states):
             fused = ListUpdate(optimizer, keys, weights, states)
             _queue(
                 keys, lambda: HeldAddends(gradients, factor, self._averages, fused.arrays, fused)

@@ -14,6 +14,7 @@ from mxnet.lr_scheduler import (
     MultiFactorScheduler,
     PolyScheduler,
 )
+from mxnet.optimizer import Optimizer, Updater
 
 from hvdgluon.errors import UsageError
 
@@ -22,12 +23,14 @@ _CODE = {_OBJECT: "code"}
 _LEAVES = (type(None), bool, int, float, str, bytes, np.ndarray, np.generic, mx.nd.NDArray)
 MAX_DEPTH = 8
 _SCHEDULERS = (CosineScheduler, FactorScheduler, MultiFactorScheduler, PolyScheduler)
+_Path = tuple[int, ...]
+"""The ids of the objects and containers that a value lies in."""
 
 
-def capture(owner: Any, leave_out: Collection[str] = (), depth: int = 0) -> dict[str, Any]:
+def capture(owner: Any, leave_out: Collection[str] = (), path: _Path = ()) -> dict[str, Any]:
     """A snapshot of `owner`'s data. Functions are code, so the receiver keeps its own."""
     attributes = {
-        name: _capture(value, f"{type(owner).__name__}.{name}", depth)
+        name: _capture(value, f"{type(owner).__name__}.{name}", (*path, id(owner)))
         for name, value in vars(owner).items()
         if name not in leave_out
     }
@@ -45,24 +48,27 @@ def leaves_out_code(captured: Any) -> bool:
     return isinstance(captured, list | tuple) and any(map(leaves_out_code, captured))
 
 
-def _capture(value: Any, name: str, depth: int) -> Any:
+def _capture(value: Any, name: str, path: _Path) -> Any:
     if isinstance(value, _LEAVES):
         return value.copy() if isinstance(value, np.ndarray | mx.nd.NDArray) else value
-    if depth < MAX_DEPTH:
+    if id(value) in path:  # such as a scheduler's reference to its optimizer
+        return _CODE
+    if len(path) <= MAX_DEPTH:
+        inside = (*path, id(value))
         if isinstance(value, list | tuple):
-            items = [_capture(item, name, depth + 1) for item in value]
+            items = [_capture(item, name, inside) for item in value]
             return items if isinstance(value, list) else tuple(items)
         if isinstance(value, dict) and all(isinstance(key, (*_LEAVES, tuple)) for key in value):
-            return {key: _capture(item, name, depth + 1) for key, item in value.items()}
+            return {key: _capture(item, name, inside) for key, item in value.items()}
         if isinstance(value, set | collections.deque):
-            return {_OBJECT: "collection", "items": _capture(list(value), name, depth)}
+            return {_OBJECT: "collection", "items": _capture(list(value), name, path)}
         if isinstance(value, np.random.RandomState):
             return {_OBJECT: "generator", "state": value.get_state()}
         if isinstance(value, np.random.Generator):
             return {_OBJECT: "generator", "state": value.bit_generator.state}
-        if isinstance(value, LRScheduler) or holds_plain_state(value):
-            return capture(value, depth=depth + 1)
-    if not callable(value) and not isinstance(value, mx.Context | np.dtype | mx.gluon.Parameter):
+        if holds_plain_state(value):
+            return capture(value, path=path)
+    if not is_stateless(value):
         warnings.warn(
             f"{name} is a {type(value).__name__}, which is not saved or broadcast with the "
             "optimizer's state. Keep state in numbers, containers and arrays.",
@@ -72,6 +78,8 @@ def _capture(value: Any, name: str, depth: int) -> Any:
 
 
 def holds_plain_state(value: Any) -> bool:
+    if isinstance(value, LRScheduler | Optimizer | Updater):
+        return True
     package = type(value).__module__.partition(".")[0]
     return hasattr(value, "__dict__") and package not in (
         "builtins",
@@ -79,6 +87,11 @@ def holds_plain_state(value: Any) -> bool:
         "logging",
         "mxnet",
     )
+
+
+def is_stateless(value: Any) -> bool:
+    """Of a value that is neither data nor holds plain state: whether an update leaves it alone."""
+    return callable(value) or isinstance(value, mx.Context | np.dtype | mx.gluon.Parameter)
 
 
 def without_changed(saved: dict[str, Any], then: Sequence[Any], now: Any) -> dict[str, Any]:

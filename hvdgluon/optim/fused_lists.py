@@ -34,13 +34,19 @@ class ListUpdate:
                 self._rates[place] *= (1 - optimizer.beta2**t) ** 0.5 / (1 - optimizer.beta1**t)
 
     @staticmethod
-    def suits(optimizer: Optimizer, weights: Sequence[NDArray], states: Sequence[Any]) -> bool:
+    def suits(
+        optimizer: Optimizer,
+        weights: Sequence[NDArray],
+        gradients: Sequence[NDArray],
+        states: Sequence[Any],
+    ) -> bool:
         if not can_fuse(optimizer) or kernel.library() is None:
             return False
         count = buffer_count(optimizer) if Rules(optimizer, 0).has_state else 0
-        for weight, state in zip(weights, states, strict=True):
-            arrays, size = [weight, *arrays_in(state)], weight.size
-            if len(arrays) != 1 + count or not all(is_plain(a) and a.size == size for a in arrays):
+        for weight, gradient, state in zip(weights, gradients, states, strict=True):
+            others, shape = [gradient, *arrays_in(state)], weight.shape
+            fit = all(is_plain(array) and array.shape == shape for array in others)
+            if len(others) != 1 + count or not fit or not is_plain(weight):
                 return False
         return True
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from mxnet.lr_scheduler import LRScheduler
 from mxnet.ndarray import NDArray
+from mxnet.ndarray.sparse import BaseSparseNDArray
 from mxnet.optimizer import Optimizer
 
-from hvdgluon.optim.attributes import MAX_DEPTH, holds_plain_state
+from hvdgluon.optim.attributes import MAX_DEPTH, holds_plain_state, is_stateless
 
 _ABSENT = object()
 _SCALARS = {type(None), bool, int, float, str}
@@ -23,6 +23,8 @@ class Undo:
 
     def __init__(self, optimizer: Optimizer, states: Any = None) -> None:
         self.arrays: list[NDArray] = []
+        self.is_complete = True
+        """False if there is state that it cannot take back."""
         self._places: list[Any] = []
         self._seen = {id(optimizer), id(optimizer.param_dict)}
         self._visit([vars(optimizer), states], 0)
@@ -52,12 +54,15 @@ class Undo:
                 (place.update if isinstance(place, set) else place.extend)(before)
 
     def _visit(self, values: Any, depth: int) -> None:
-        for value in values if depth <= MAX_DEPTH else ():
+        for value in values:
             if type(value) in _SCALARS or id(value) in self._seen:
                 continue
             self._seen.add(id(value))
             if isinstance(value, NDArray):
                 self.arrays.append(value)
+                self.is_complete &= not isinstance(value, BaseSparseNDArray)
+            elif depth > MAX_DEPTH:
+                self.is_complete = False
             elif isinstance(value, tuple):
                 self._visit(value, depth + 1)
             elif isinstance(value, dict | list | set | deque):
@@ -65,8 +70,10 @@ class Undo:
                 self._visit(value.values() if isinstance(value, dict) else value, depth + 1)
             elif isinstance(value, np.ndarray | np.random.RandomState | np.random.Generator):
                 self._places.append(getattr(value, "bit_generator", value))
-            elif isinstance(value, LRScheduler) or holds_plain_state(value):
+            elif holds_plain_state(value):
                 self._visit([vars(value)], depth)
+            elif not isinstance(value, bytes | np.generic) and not is_stateless(value):
+                self.is_complete = False
 
 
 def _contents(place: Any) -> Any:

@@ -80,12 +80,25 @@ for _ in range(2):
     trainer._updaters[0].states[0][:] = 0
 assert weight.data() == -5 and trainer._kvstore.num_workers == 2
 
+own = {"a": nd.ones(2), "b": nd.full(2, 10)}
+keys = sorted(own, reverse=store.rank == 1)
+store.init(["a", "b"], [nd.zeros(2), nd.zeros(2)])
+store.pushpull(keys, [own[key] for key in keys])
+assert [own[key][0].asscalar() for key in "ab"] == [2, 20]
+
 store.init("table", nd.ones((2, 1)).tostype("row_sparse"))
 store.set_optimizer(mx.optimizer.SGD(learning_rate=1, wd=0.5))
 store.push("table", nd.sparse.row_sparse_array(([[0]], [1]), shape=(2, 1)))
 table = nd.sparse.zeros("row_sparse", (2, 1))
 store.row_sparse_pull("table", table, row_ids=nd.arange(2))
 assert table.asnumpy().tolist() == [[1], [0.5]]
+
+try:
+    store.push("a", nd.ones(1))
+except mx.MXNetError as error:
+    assert "expected [2], got [1]" in str(error)
+else:
+    raise AssertionError("a push of another shape was taken")
 """
 
 IMPORT_HOOK = """

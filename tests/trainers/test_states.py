@@ -8,6 +8,7 @@ import zipfile
 import mxnet as mx
 import numpy as np
 import pytest
+from conformance.overlap import Delegating
 from conformance.world import ADAM, backward, batches, mlp, weights
 from hypothesis import given
 from hypothesis import strategies as st
@@ -83,6 +84,28 @@ def trainer_after(steps, optimizer=ADAM, **shape):
         backward(net, x, y)
         trainer.step(8)
     return net, trainer
+
+
+def test_an_optimizer_inside_a_users_own_resumes(tmp_path):
+    net, trainer = trainer_after(3, (Delegating(), None))
+    trainer.save_states(tmp_path / "states")
+    other, resumed = trainer_after(0, (Delegating(), None))
+    resumed.load_states(tmp_path / "states")
+    pairs = zip(other.collect_params().values(), weights(net), strict=True)
+    for parameter, values in pairs:
+        parameter.set_data(values)
+    for own_net, own_trainer in ((net, trainer), (other, resumed)):
+        backward(own_net, *batches([8])[0])
+        own_trainer.step(8)
+    assert all(map(np.array_equal, weights(net), weights(other)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedulers_reference_to_its_optimizer_is_not_followed():
+    optimizer = mx.optimizer.SGD(lr_scheduler=mx.lr_scheduler.FactorScheduler(1, 0.5))
+    optimizer.lr_scheduler.optimizer = optimizer
+    scheduler = attributes.capture(optimizer)["attributes"]["lr_scheduler"]
+    assert attributes.class_name(scheduler["attributes"]["optimizer"]) == "code"
 
 
 def test_states_file_of_format_1_still_loads(tmp_path):

@@ -105,6 +105,7 @@ def build_optimizer(captured: dict[str, Any]) -> Optimizer:
         attributes.assign(attributes.prepare(optimizer, captured))
     except UsageError:
         raise UsageError(
-            "The workers use a scheduler of their own. Pass its module with --import."
+            "The workers use a scheduler of their own, or their optimizer holds another object. "
+            "Pass a scheduler's module with --import. Keep other state in containers and arrays."
         ) from None
     return optimizer

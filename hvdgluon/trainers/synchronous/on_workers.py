@@ -3,13 +3,13 @@
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 
-from mxnet.ndarray.sparse import BaseSparseNDArray
-
 from hvdgluon.comm.headers import Flag
 from hvdgluon.optim.device import DeviceOptimizer
 from hvdgluon.optim.fused import FusedOptimizer
+from hvdgluon.optim.settings import is_built_in
 from hvdgluon.optim.state import Snapshot, States, snapshot_of
-from hvdgluon.tensors.arrays import arrays_in
+from hvdgluon.optim.undo import Undo
+from hvdgluon.tensors.optimizers import loss_scaler
 from hvdgluon.tensors.rows import SparseGradients
 from hvdgluon.trainers.base import TrainerContext
 from hvdgluon.trainers.synchronous.overlap.stream import Stream, open_stream
@@ -53,9 +53,15 @@ class WorkerStrategy(UpdateStrategy):
         return OperatorUpdate(self, plan, self.optimizer)
 
     def can_queue(self) -> bool:
-        """A skipped update could not put a sparse state back."""
-        states = self.optimizer.states if isinstance(self.optimizer, DeviceOptimizer) else ()
-        return not any(isinstance(array, BaseSparseNDArray) for array in arrays_in(states))
+        """Only if a skipped update can be taken back."""
+        if isinstance(self.optimizer, FusedOptimizer):
+            return True
+        optimizer = self.context.optimizer
+        # A loss scaler overflows on purpose, and a user's optimizer may keep state anywhere.
+        # Stock's step waits for the scaler's verdict too.
+        if loss_scaler(self.context.trainer) and not is_built_in(optimizer):
+            return False
+        return Undo(optimizer, self.optimizer.states).is_complete
 
     def counting(self) -> AbstractContextManager[None]:
         """Around the call in which the optimizer counts an update."""

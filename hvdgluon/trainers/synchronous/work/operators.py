@@ -39,7 +39,7 @@ class OperatorUpdate(SummingWork):
         self._scalar = np.zeros(1, np.float32)
         """On the host: first a norm, and then the factor that clips."""
         self._lock = threading.Lock()
-        self._is_decided = False
+        self._decided = threading.Event()
         self._after: list[Hold] | None = None
         """Behind the optimizer's operators, if its call has ended before the decision."""
         self._saved: dict[int, NDArray] | None = None
@@ -68,9 +68,13 @@ class OperatorUpdate(SummingWork):
         try:
             with self._undo.recording():
                 self._call(self._plan.scale)
+        except Exception:
+            self._decided.wait()
+            if not self._saved:  # else it has only refused the gradient of a skipped step
+                raise
         finally:
             with self._lock:
-                if not self._is_decided:
+                if not self._decided.is_set():
                     self._after = list(map(self._hold, self._written))
             if self._after is None and self._saved is not None:
                 self._put_back(list(map(Hold, self._written)))
@@ -99,8 +103,9 @@ class OperatorUpdate(SummingWork):
 
     def _decide(self, saved: dict[int, NDArray] | None = None) -> list[Hold] | None:
         with self._lock:
-            if not self._is_decided:
-                self._is_decided, self._saved = True, saved
+            if not self._decided.is_set():
+                self._saved = saved
+                self._decided.set()
         return self._after
 
     def _is_dense_finite(self) -> bool:
