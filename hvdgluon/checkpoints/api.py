@@ -9,7 +9,7 @@ from mxnet.gluon import Block
 
 from hvdgluon.checkpoints import background as writer
 from hvdgluon.checkpoints import files, weights
-from hvdgluon.checkpoints.copies import Copies, announce_copy
+from hvdgluon.checkpoints.copies import Copies, announce_copy, give_to_launcher, take_from_launcher
 from hvdgluon.checkpoints.folder import STATE, WEIGHTS, Folder, Newest
 from hvdgluon.checkpoints.from_root import shared_file
 from hvdgluon.checkpoints.generators import Generators
@@ -18,6 +18,7 @@ from hvdgluon.comm.group import Group
 from hvdgluon.comm.job import current_group, current_job, solo_group
 from hvdgluon.data.batching import whole_number
 from hvdgluon.errors import UsageError
+from hvdgluon.launch import spare
 from hvdgluon.storage import archive
 from hvdgluon.trainers.base import require_own_trainer
 from hvdgluon.trainers.statistics import average_statistics
@@ -86,6 +87,8 @@ def save_checkpoint(
     keepers = copies.find_keepers() if copies else []
     latest = copies.latest if copies else Newest(0, 0)
     background = background and not keepers
+    is_shared = copies is not None and not keepers
+    needs_spare = spare.is_kept() and _is_folder(target) and not is_shared
 
     def save() -> None:
         store = open_target(target)
@@ -94,11 +97,13 @@ def save_checkpoint(
         packed = files.pack(
             files.weights_of(net, stand_ins, background),
             archive.flatten(state, background),
-            after=latest.time or 0,
+            after=max(latest.time or 0, store.newest_time() if isinstance(store, Folder) else 0),
         )
 
         def write() -> None:
             store.write(packed, keep, latest.number + 1)
+            if needs_spare:
+                give_to_launcher(target)
             release_freed_memory()
 
         if background:
@@ -154,7 +159,16 @@ def load_extra(target: Target) -> Any:
 
 def read_checkpoint(target: Target, group: Group) -> tuple[str, dict[str, Any]]:
     """The newest one's name and state. One rank reads it: the first whose copy is whole."""
-    copies = _copies_of(target, group, "load_checkpoint")
+    call = "load_checkpoint"
+
+    def restore() -> None:
+        writer.finish()
+        if _is_folder(target):
+            take_from_launcher(target)
+
+    if spare.is_kept():
+        group.on_root(restore, call)
+    copies = _copies_of(target, group, call)
     first, *others = copies.holders() if copies else [0]
     try:
         return _read_on(first, target, group)
@@ -192,13 +206,17 @@ def _copies_of(target: Target, group: Group, call: str) -> Copies | None:
 
     def is_a_folder() -> bool:
         writer.finish()
-        return "://" not in str(target)
+        return _is_folder(target)
 
     return Copies(group, Folder(target), call) if group.on_root(is_a_folder, call) else None
 
 
+def _is_folder(target: Target) -> bool:
+    return "://" not in str(target)
+
+
 def open_target(target: Target) -> "Folder | RedisCheckpoints":
-    if "://" not in str(target):
+    if _is_folder(target):
         return Folder(target)
     from hvdgluon.checkpoints.in_redis import RedisCheckpoints  # only now is redis-py needed
 

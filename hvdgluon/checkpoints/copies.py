@@ -1,4 +1,7 @@
-"""A folder's checkpoints on hosts that have disks of their own. Each such host keeps a copy."""
+"""A folder's checkpoints on hosts that have disks of their own. Each such host keeps a copy.
+
+So does the launcher of an elastic job.
+"""
 
 import os
 import shutil
@@ -6,12 +9,14 @@ import socket
 import sys
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import IO
 
-from hvdgluon.checkpoints.folder import FILES, Folder, Newest
+from hvdgluon.checkpoints.folder import FILES, MANIFEST, Folder, Newest
 from hvdgluon.checkpoints.from_root import BLOCK_BYTES, shared_file
 from hvdgluon.comm.group import Group
 from hvdgluon.errors import UsageError
+from hvdgluon.launch import spare
 
 
 class Copies:
@@ -80,12 +85,33 @@ class Copies:
             raise OSError(found)
 
 
+def give_to_launcher(target: str | os.PathLike) -> None:
+    """The checkpoint that this rank has just written."""
+    folder = Folder(target)
+    with ExitStack() as stack:
+        path, files = folder.read(stack)
+        number, time = folder.newest() or Newest(0, 0)
+        sizes = {name: os.fstat(file.fileno()).st_size for name, file in files.items()}
+        proof = MANIFEST, Path(path, MANIFEST).read_text()
+        described = spare.Description(path, number, time or 0, sizes, proof)
+        spare.keep(os.path.abspath(target), described, files)
+
+
+def take_from_launcher(target: str | os.PathLike) -> None:
+    """Add the launcher's copy to this host's folder, unless that has one as new."""
+    folder = Folder(target)
+    with spare.newer(os.path.abspath(target), folder.newest_time()) as found:
+        if found:
+            number, writers = found
+            folder.write(writers, sys.maxsize, number)
+
+
 def announce_copy(group: Group, label: str) -> None:
     """A user who has deleted the folder on one host may expect a fresh start."""
     with suppress(OSError):
         print(
-            f"hvdgluon: {_where(group)}: resuming from {label}, which rank 0's host lacks. To "
-            f"start afresh, delete {os.path.dirname(label)} on every host.",
+            f"hvdgluon: {_where(group)}: resuming from {label}, as rank 0's host has no whole "
+            f"copy. To start afresh, delete {os.path.dirname(label)} on every host.",
             file=sys.stderr,
             flush=True,
         )

@@ -70,6 +70,9 @@ class Folder:
                 return Newest(chosen[0], float(manifest.get("time", 0)))
         return chosen and Newest(chosen[0], None)
 
+    def newest_time(self) -> float:
+        return (self.newest() or Newest(0, 0)).time or 0
+
     @contextmanager
     def probe(self) -> Iterator[str]:
         """Yields the name of a new file, for `has` on other hosts."""

@@ -5,11 +5,12 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 from hvdgluon.errors import HvdgluonError, UsageError
+from hvdgluon.launch import spare
 from hvdgluon.launch.channel import SOCKET_VARIABLE, Channel
 from hvdgluon.launch.cluster import Cluster, Nodes
 from hvdgluon.launch.elastic import HostPool
@@ -55,13 +56,17 @@ def run_job(
         raise UsageError(f"The timeout must be a positive number of seconds, not {timeout!r}.")
     limits = Limits(timeout or math.inf, time.monotonic(), stop or threading.Event(), spec.grace)
     cluster, lines = spec.cluster, Output(output)
-    if channel:
-        lines.channel = channel
-        spec = replace(spec, env={**spec.env, SOCKET_VARIABLE: channel.address})
     if cluster and cluster.nodes and cluster.nodes.rank:
         serve_as_node(spec, cluster, cluster.nodes, lines, limits.stop)
         return
     with ExitStack() as opened:
+        # With --nodes, rank 0 stays beside the launcher, so its own checkpoints are as safe.
+        if channel is None and cluster and cluster.is_elastic and not cluster.nodes:
+            spare.Spares(channel := opened.enter_context(closing(Channel())))
+            spec = replace(spec, env={**spec.env, spare.VARIABLE: "1"})
+        if channel:
+            lines.channel = channel
+            spec = replace(spec, env={**spec.env, SOCKET_VARIABLE: channel.address})
         attempts = _Attempts(spec, lines, limits, trace)
         if cluster and cluster.nodes:
             attempts.connect = _be_node_zero(opened, spec, cluster, cluster.nodes, lines, limits)

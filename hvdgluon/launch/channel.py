@@ -1,9 +1,10 @@
-"""A Unix socket through which a job's ranks talk to the tool that has started them.
+"""A Unix socket through which a job's ranks talk to the launcher, or the tool, that started them.
 
 A socket in the file system also reaches the lab's namespaces. On another host, the agent offers
 one of its own, and forwards its connections.
 """
 
+import base64
 import os
 import socket
 import tempfile
@@ -77,7 +78,7 @@ class Forwarder:
                 threading.Thread(target=self._pass_on, args=(number,), daemon=True).start()
 
     def write(self, connection: int, data: str | None) -> None:
-        """`data` has a character for each byte, and is None at the end."""
+        """`data` is in Base64, and is None at the end."""
         with suppress(OSError):
             if connection not in self._connections:
                 self._connections[connection] = socket.socket(socket.AF_UNIX)
@@ -86,10 +87,10 @@ class Forwarder:
             if data is None:
                 self._connections[connection].shutdown(socket.SHUT_WR)
             else:
-                self._connections[connection].sendall(data.encode("latin-1"))
+                self._connections[connection].sendall(base64.b64decode(data))
 
     def _pass_on(self, number: int) -> None:
         with suppress(OSError), self._connections[number] as connection:
             while data := connection.recv(_CHUNK_BYTES):
-                self._send(connection=number, data=data.decode("latin-1"))
+                self._send(connection=number, data=base64.b64encode(data).decode())
         self._send(connection=number, data=None)

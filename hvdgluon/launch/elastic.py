@@ -70,8 +70,6 @@ class HostPool:
             self._limits.pause()
         if hosts != before:
             self._say(f"{'Going on' if before else 'Starting'} with {_describe(hosts)}.")
-        if before and not set(map(str, hosts)) & set(map(str, before)):
-            self._say("All earlier hosts have gone, and with them any checkpoint on their disks.")
         return replace(self._spec, workers=workers, cluster=replace(self._cluster, hosts=hosts))
 
     def note_loss(self, name: str) -> None:

@@ -12,7 +12,7 @@ HEARTBEAT_SECONDS = 1.0
 # still ends within 10 seconds. ssh gives up on a silent host sooner than this.
 SILENCE_SECONDS = 7.0
 
-VERSION = 5
+VERSION = 6
 """It changes whenever the messages do."""
 _MARK = f"hvdgluon-agent-{VERSION} ".encode()  # login scripts print to the same stream
 

@@ -65,16 +65,6 @@ def test_a_host_without_slots_keeps_its_first_share():
     assert shares(pool) == {"b": 2}
 
 
-@pytest.mark.parametrize(("lost", "is_said"), [("a", False), ("ab", True)])
-def test_a_job_says_when_no_host_with_its_checkpoint_is_left(capsys, lost, is_said):
-    pool, _ = pool_of(Cluster(read_hosts("a:1,b:1,c:1"), min_workers=1), 2)
-    pool.next_attempt()
-    for name in lost:
-        pool.note_loss(name)
-    pool.next_attempt()
-    assert ("All earlier hosts have gone" in capsys.readouterr().out) == is_said
-
-
 def test_failures_leave_a_host_out_only_in_a_row_and_while_enough_are_left():
     pool, _ = pool_of(Cluster(read_hosts("a:2,b:2"), min_workers=2), 4)
     assert [pool.note_failure(name) for name in "abaabb"] == [False] * 3 + [True] + [False] * 2
