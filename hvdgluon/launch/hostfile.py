@@ -10,7 +10,7 @@ from hvdgluon.errors import UsageError
 from hvdgluon.launch.host_ranges import MOST_HOSTS, expand_list
 
 _LARGEST_LIST = 1 << 20
-_MOST_SLOTS = 1023  # so in a file a larger number after a colon is a port
+_MOST_SLOTS = 1023  # so a larger number after a colon is a port
 # Neither name may start with a hyphen, which ssh would read as an option.
 _HOST = re.compile(
     r"(?:(?P<user>\w[\w.@\\$-]*)@)?(?P<name>\w[\w.-]*)(?::(?P<number>\d{1,9}))?", re.ASCII
@@ -67,7 +67,10 @@ def parse_hosts(data: bytes, source: str, *, colon_is_slots: bool) -> list[HostE
                 raise UsageError(f"{source}, line {number}: {text[:80]!r}: {error}.") from None
         if len(entries) > _LARGEST_LIST:  # ranges multiply the lines
             raise UsageError(f"{source} lists too many hosts. Check its ranges.")
-    if len(hosts := merge_repeats(entries)) > MOST_HOSTS:
+    hosts = merge_repeats(entries)
+    if len(hosts) < len(entries) and not any(entry.slots for entry in entries):
+        hosts = [replace(host, slots=host.slots or 1) for host in hosts]  # a line for each slot
+    if len(hosts) > MOST_HOSTS:
         raise UsageError(f"{source} lists more than {MOST_HOSTS:,} hosts. Check its ranges.")
     return hosts
 
@@ -82,7 +85,7 @@ def _parse_host(text: str, colon_is_slots: bool) -> HostEntry:
     slots, port = settings.get("slots", settings.get("max_slots")), settings.get("port")
     if host["number"]:
         number, login = int(host["number"]), first.rpartition(":")[0]
-        if slots is None and (port is not None or colon_is_slots):
+        if slots is None and (port is not None or (colon_is_slots and number <= _MOST_SLOTS)):
             slots = number
         elif port is None and (slots is not None or number > _MOST_SLOTS):
             port = number

@@ -82,6 +82,7 @@ def test_a_list_has_slots_after_a_colon(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert read_hosts("a:4,me@b") == [HostEntry("a", slots=4), HostEntry("b", "me")]
     assert read_hosts("a:4 port=22,a:1 port=22") == [HostEntry("a", port=22, slots=5)]
+    assert read_hosts("a:2222,a:2223") == [HostEntry("a", port=2222), HostEntry("a", port=2223)]
     (tmp_path / "a:4").write_text("b")
     assert read_hosts("a:4") == [HostEntry("b")]
     (tmp_path / "empty").write_text("# none\n")
@@ -102,6 +103,10 @@ def test_a_list_has_slots_after_a_colon(tmp_path, monkeypatch):
 def test_ranks_follow_the_files_order(lines, workers, hosts):
     cluster = Cluster(parse_hostfile(lines.replace(",", "\n").encode(), "hosts"))
     assert "".join(map(str, cluster.host_of_each_worker(workers))) == hosts
+
+
+def test_a_file_with_a_line_for_each_slot_gives_a_single_line_one():
+    assert [host.slots for host in parse_hostfile(b"a\na\nb", "hosts")] == [2, 1]
 
 
 def test_servers_go_round_the_hosts():

@@ -120,7 +120,8 @@ def test_two_jobs_of_an_unchanged_script_on_nodes_that_share_a_host(slurm_on_one
 
 
 def test_a_heterogeneous_step_is_one_job(slurm, tmp_path):
-    groups = ["--nodes=1", "--ntasks=1", ":", "--nodes=1", "--ntasks=2"]
+    # Slurm numbers the nodes in this order, but lists them by name.
+    groups = ["--nodelist=n2", "--ntasks=1", ":", "--nodelist=n1", "--ntasks=2"]
     env = {"XDG_STATE_HOME": str(slurm.disks.path / "other-homes")}
     slurm.output("srun", *groups, "python", "-c", TRAIN, tmp_path, 3, env=env)
     check_training(tmp_path, [(0, 1), (0, 2), (1, 2)])

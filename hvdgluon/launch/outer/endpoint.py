@@ -69,7 +69,11 @@ def _under_slurm(job: OuterJob) -> Leader:
         nodes = expand_list(os.environ["SLURM_STEP_NODELIST"])
     except (KeyError, ValueError) as error:
         raise UsageError(f"Cannot read SLURM_STEP_NODELIST ({error}). {ALONE_HINT}") from None
-    on_first = len(nodes) == 1 or read_number(os.environ, "SLURM_NODEID") == 0
+    # A heterogeneous step numbers its nodes by group, but lists them by name.
+    if (own := os.environ.get("SLURMD_NODENAME")) in nodes:
+        on_first = own == nodes[0]
+    else:
+        on_first = len(nodes) == 1 or read_number(os.environ, "SLURM_NODEID") == 0
     address = LOOPBACK if len(nodes) == 1 else _node_address(nodes[0])
     if len(nodes) > 1 and on_first and (is_loopback(address) or not interface_of(address)):
         # Debian maps a host's own name to 127.0.1.1, and only the other hosts know better.
