@@ -88,21 +88,22 @@ def save_checkpoint(
     latest = copies.latest if copies else Newest(0, 0)
     background = background and not keepers
     is_shared = copies is not None and not keepers
-    needs_spare = spare.is_kept() and _is_folder(target) and not is_shared
 
     def save() -> None:
         store = open_target(target)
         writer.finish()
         weights.check_initialized(net)
+        is_folder = _is_folder(target)
+        own_time = Folder(target).newest_time() if is_folder else 0
         packed = files.pack(
             files.weights_of(net, stand_ins, background),
             archive.flatten(state, background),
-            after=max(latest.time or 0, store.newest_time() if isinstance(store, Folder) else 0),
+            after=max(latest.time or 0, own_time),
         )
 
         def write() -> None:
             store.write(packed, keep, latest.number + 1)
-            if needs_spare:
+            if spare.is_kept() and is_folder and not is_shared:
                 give_to_launcher(target)
             release_freed_memory()
 

@@ -60,7 +60,7 @@ def run_job(
         serve_as_node(spec, cluster, cluster.nodes, lines, limits.stop)
         return
     with ExitStack() as opened:
-        # With --nodes, rank 0 stays beside the launcher, so its own checkpoints are as safe.
+        # With --nodes, no new host can come, and each node keeps a copy of its own.
         if channel is None and cluster and cluster.is_elastic and not cluster.nodes:
             spare.Spares(channel := opened.enter_context(closing(Channel())))
             spec = replace(spec, env={**spec.env, spare.VARIABLE: "1"})

@@ -1,6 +1,5 @@
 """A step that returns at once: what the script does next must not reach it."""
 
-import dataclasses
 import os
 import threading
 import warnings
@@ -16,7 +15,6 @@ from mxnet.gluon import nn
 
 from hvdgluon.trainers.synchronous.overlap import schedule
 
-from .optimizers import Relative
 from .world import ADAM, CHECKS, CLASSES, FEATURES, LOSS, PARITY, SGD, batches, mlp, weights
 
 GATE = threading.Event()
@@ -152,80 +150,6 @@ def queued_skip_and_edit_after_steps_with_neither(world):
             if not (step == 3 and world.is_reference):
                 trainer.step(gated_backward(world, net, batch, np.nan if step == 3 else 1.0))
         return weights(net)
-
-
-@PARITY.add(when=queues)
-def queued_skip_of_an_optimizer_that_reads_arrays(world):
-    net = world.initialize(mlp())
-    with small_messages():
-        trainer = world.trainer(net, (Relative(learning_rate=0.5), None))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for step, batch in enumerate(batches([12] * 5)):
-            if not (step == 2 and world.is_reference):
-                trainer.step(gated_backward(world, net, batch, np.nan if step == 2 else 1.0))
-        return weights(net)
-
-
-class Checking(mx.optimizer.SGD):
-    def update_multi_precision(self, index, weight, grad, state):
-        super().update_multi_precision(index, weight, grad, state)
-        assert all(np.isfinite(each.asnumpy()).all() for each in grad)
-
-
-class Delegating(mx.optimizer.Optimizer):
-    def __init__(self):
-        super().__init__()
-        self.inner = mx.optimizer.get_updater(mx.optimizer.create(ADAM[0], **ADAM[1]))
-
-    def update(self, index, weight, grad, state):
-        self.inner(index, grad * self.rescale_grad, weight)
-
-
-@dataclasses.dataclass(slots=True)
-class Velocity:
-    value: object = 0
-
-
-class Slotted(mx.optimizer.Optimizer):
-    def create_state(self, index, weight):
-        return Velocity()
-
-    def update(self, index, weight, grad, state):
-        state.value = 0.5 * state.value + grad * self.rescale_grad
-        weight -= 0.1 * state.value
-
-
-class StateOnParameters(mx.optimizer.Optimizer):
-    def update(self, index, weight, grad, state):
-        own = vars(self.param_dict[index])
-        own["velocity"] = 0.5 * own.get("velocity", 0) + grad * self.rescale_grad
-        weight -= 0.1 * own["velocity"]
-
-
-def skip_of_own_optimizer(world, kind, has_scaler):
-    net = world.initialize(mlp())
-    trainer = world.trainer(net, (kind(), None))
-    if has_scaler and not world.is_reference:
-        trainer._amp_loss_scaler, trainer._amp_original_scale = LossScaler(), trainer._scale
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for step, batch in enumerate(batches([12] * 6)):
-            if not (step == 3 and world.is_reference):
-                trainer.step(gated_backward(world, net, batch, np.nan if step == 3 else 1.0))
-        return weights(net)
-
-
-def queues_on_workers(setting):
-    return queues(setting) and not setting.options.get("update_on_kvstore")
-
-
-for kind in (Checking, Delegating, Slotted, StateOnParameters):
-    PARITY.add(
-        lambda world, kind=kind: skip_of_own_optimizer(world, kind, kind is StateOnParameters),
-        name=f"queued_skip_of_{kind.__name__}",
-        when=queues_on_workers,
-    )
 
 
 def with_table(world, optimizer, by_hand):

@@ -24,6 +24,7 @@ from conformance import (  # noqa: F401 (importing registers the cases)
     programs,
     resumes,
     sequences,
+    skips,
     sparse,
     states,
 )

@@ -8,7 +8,7 @@ import zipfile
 import mxnet as mx
 import numpy as np
 import pytest
-from conformance.overlap import Delegating
+from conformance.skips import Delegating
 from conformance.world import ADAM, backward, batches, mlp, weights
 from hypothesis import given
 from hypothesis import strategies as st

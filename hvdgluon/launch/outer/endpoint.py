@@ -72,7 +72,7 @@ def _under_slurm(job: OuterJob) -> Leader:
     # A heterogeneous step numbers its nodes by group, but lists them by name.
     if (own := os.environ.get("SLURMD_NODENAME")) in nodes:
         on_first = own == nodes[0]
-    else:
+    else:  # a container may get only the variables that begin with SLURM_
         on_first = len(nodes) == 1 or read_number(os.environ, "SLURM_NODEID") == 0
     address = LOOPBACK if len(nodes) == 1 else _node_address(nodes[0])
     if len(nodes) > 1 and on_first and (is_loopback(address) or not interface_of(address)):
