@@ -12,6 +12,7 @@
 
 enum { LANES = 16, WIDTH = 8, HALVES = LANES / WIDTH };
 enum { SHORT_RUN = 1024 }; /* float32 sums of a short run are accurate enough */
+enum { NEAR_DEVIATIONS = 4 };
 enum { VALUES_WORTH_THREADS = 1 << 15 };
 static const double SPIN_SECONDS = 0.005, SECONDS_BEFORE_PYTHON_WAITS = 0.1;
 
@@ -173,21 +174,36 @@ static void affine(const Shape *shape, const Output *out, const float *a, const 
 
 /* The operator */
 
-/* Sums around a value of x stay accurate at any mean. */
-static void own_moments(const Shape *shape, const float *x, double *moments) {
-    int64_t channels = channels_of(shape), block = shape->block;
-    double count = count_of(shape) ? count_of(shape) : 1;
-    float *first = calloc(channels, sizeof(float));
-    for (int64_t c = 0; c < channels && count_of(shape); c++)
-        first[c] = x[c / block * shape->inner * block + c % block];
-    sum_channels(shape, x, first, x, first, moments);
-    for (int64_t c = 0; c < channels; c++) {
-        double offset = moments[c] / count;
-        double variance = moments[channels + c] / count - offset * offset;
-        moments[c] = first[c] + offset;
-        moments[channels + c] = variance < 0 ? 0 : variance;
+/* Sums around `centres`, and moves those to the means. Returns whether they were near enough: the
+ * variance's rounding error grows with the square of that distance. */
+static int group_moments(const Shape *shape, const float *x, float *centres, double *means,
+                         double *variances) {
+    double count = count_of(shape), firsts[LANES] = {0}, squares[LANES] = {0};
+    sum_group(shape, x, centres, x, centres, firsts, squares);
+    int is_accurate = 1;
+    for (int64_t c = 0; c < shape->block; c++) {
+        double offset = firsts[c] / count, variance = squares[c] / count - offset * offset;
+        centres[c] = means[c] = centres[c] + offset;
+        variances[c] = variance < 0 ? 0 : variance;
+        is_accurate &= fabs(offset) <= NEAR_DEVIATIONS * sqrt(variances[c]);
     }
-    free(first);
+    return is_accurate;
+}
+
+/* A channel's first value is usually near its mean, and then one pass is enough. */
+static void own_moments(const Shape *shape, const float *x, double *moments) {
+    int64_t channels = channels_of(shape);
+    memset(moments, 0, 2 * channels * sizeof(double));
+    if (!count_of(shape)) return;
+#pragma omp parallel for if (is_large(shape))
+    for (int64_t group = 0; group < shape->groups; group++) {
+        int64_t c = group * shape->block;
+        const float *values = x + c * shape->inner;
+        float centres[LANES];
+        memcpy(centres, values, shape->block * sizeof(float));
+        if (!group_moments(shape, values, centres, moments + c, moments + channels + c))
+            group_moments(shape, values, centres, moments + c, moments + channels + c);
+    }
 }
 
 /* Each rank fills its own row with its count, means and variances. Summing squares would lose the

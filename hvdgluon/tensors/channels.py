@@ -23,11 +23,12 @@ class Channels:
         self._dtype = np.promote_types(x.dtype, np.float32)
 
     def moments(self, x: NDArray) -> np.ndarray:
-        """The mean and the variance. Sums around a value of `x` stay accurate at any mean."""
-        first = self._wide(x)[0, :, 0].asnumpy().reshape(-1)
-        total, squares = self.sums(x, first, x, first)
+        """The mean and the variance. Sums around a first estimate stay accurate at any mean."""
+        x = self._wide(x)
+        centre = x.mean(axis=(0, 2)).asnumpy()
+        total, squares = self.sums(x, centre, x, centre)
         offset = total / self.count
-        return np.array([first + offset, np.maximum(squares / self.count - offset**2, 0)])
+        return np.array([centre + offset, np.maximum(squares / self.count - offset**2, 0)])
 
     def sums(self, a: NDArray, a0: np.ndarray, b: NDArray, b0: np.ndarray) -> np.ndarray:
         """Two rows: the sums of `a - a0`, and of `(a - a0) * (b - b0)`."""

@@ -237,6 +237,21 @@ def batch_norm_keeps_the_variance_beside_a_large_mean(world):
 
 
 @CHECKS.add(when=several_ranks)
+def batch_norm_keeps_the_variance_when_the_first_value_is_an_outlier(world):
+    x = np.zeros((24, 3, 20_000), "float32")
+    x[:, 1] = 1e-3 * np.random.RandomState(0).randn(24, 20_000)
+    x[0, :, 0] = 0.7, 3.3, 1001.1
+    layer = hg.sync_batch_norm(nn.BatchNorm(momentum=0))
+    layer.initialize()
+    with autograd.record():
+        y = layer(nd.array(world.share([x])[0]))
+    y.backward()
+    for statistic, exact in ((layer.running_mean, np.mean), (layer.running_var, np.var)):
+        expected = exact(x.astype(float), axis=(0, 2))
+        np.testing.assert_allclose(statistic.data().asnumpy(), expected, rtol=1e-4)
+
+
+@CHECKS.add(when=several_ranks)
 def batch_norm_keeps_its_statistics_through_a_nan_batch(world):
     net = hg.sync_batch_norm(world.initialize(Branches()))
     trainer = world.trainer(net, SGD)

@@ -103,6 +103,7 @@ AT_EVERY_SIZE = {
     "queued_step_after_a_failed_operator_changes_nothing",
     *("deferred_shapes_give_the_right_first_step", "batch_norm_in_resnet20"),
     "batch_norm_runs_in_c_with_one_exchange_each_way",
+    "batch_norm_keeps_the_variance_when_the_first_value_is_an_outlier",
 }
 
 
