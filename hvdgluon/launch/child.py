@@ -17,6 +17,7 @@ from hvdgluon.launch.keeper import ASK_TO_STOP, GRACE_SECONDS
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
 from hvdgluon.launch.processes import ProcessSpec
+from hvdgluon.launch.slurm import stop_signals
 from hvdgluon.launch.trace.spool import Spool
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
@@ -57,6 +58,8 @@ class Child:
         cores = ",".join(map(str, process.cores))
         namespace = [] if process.network_namespace is None else [process.network_namespace]
         settings = [str(report_writer), cores, "".join(map(str, namespace))]
+        # Slurm signals every process. The keeper unblocks these once it has its handlers.
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         try:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", _KEEPER, *settings, *process.command],
@@ -75,6 +78,7 @@ class Child:
             raise
         finally:
             os.close(report_writer)
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked_before)
         assert self._keeper.stdin and self._keeper.stdout and self._keeper.stderr
         self._lifeline = self._keeper.stdin
         self._pipes = (self._keeper.stdout, self._keeper.stderr)

@@ -80,6 +80,21 @@ def test_the_manuals_batch_file_requeues_only_the_task_of_an_array_that_was_warn
 
 
 @on_slurm
+def test_a_warning_to_an_agent_that_is_starting_stops_the_job(slurm, tmp_path):
+    python = tmp_path / "slow_python"
+    python.write_text(f"#!/bin/sh\ntouch {tmp_path}/up\nexec sleep 60\n")
+    python.chmod(0o755)
+    (tmp_path / "job.sh").write_text(
+        f"#!/bin/sh\nhvdgluon run --remote-python {python} true\necho status $?\n"
+    )
+    job = slurm.submit("--nodes=1", "--ntasks=1", "--output=log", "job.sh", cwd=tmp_path)
+    slurm.wait_until((tmp_path / "up").exists)
+    slurm.output("scancel", "--signal=USR1", job)
+    slurm.wait_until_idle()
+    assert (log := (tmp_path / "log").read_text()).endswith("status 143\n"), log
+
+
+@on_slurm
 def test_a_launcher_in_every_task_is_refused(slurm):
     result = slurm.run("srun", "--nodes=2", "--ntasks=2", *RUN, "-n", "2", "true")
     assert (result.returncode, result.stderr.count("a job of its own")) == (2, 2), result.stderr

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -126,6 +127,22 @@ def test_one_death_ends_the_job(death, status, words):
         lines_of(JobSpec(python(code), 3))
     assert (caught.value.role, caught.value.rank, caught.value.status) == ("worker", 1, status)
     assert str(caught.value).endswith("[red]last words")
+
+
+@pytest.mark.parametrize("number", [signal.SIGUSR1, signal.SIGTERM])
+def test_slurms_signal_to_a_keeper_that_is_starting_stops_the_job(monkeypatch, number):
+    stop = threading.Event()
+
+    class SignalledAtOnce(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.send_signal(number)
+            stop.set()
+
+    with monkeypatch.context() as patch, pytest.raises(JobStoppedError, match="has left"):
+        patch.setenv("SLURM_JOB_ID", "1")
+        patch.setattr(subprocess, "Popen", SignalledAtOnce)
+        run_job(JobSpec(["sleep", "60"], 2), stop=stop)
 
 
 @pytest.mark.parametrize(

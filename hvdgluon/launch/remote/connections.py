@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from hvdgluon.errors import JobError
+from hvdgluon.launch import slurm
 from hvdgluon.launch.child import STOP_SECONDS
 from hvdgluon.launch.cluster import Cluster
 from hvdgluon.launch.hostfile import HostEntry
@@ -44,6 +45,10 @@ class AgentConnection(ABC):
     def await_last_words(self) -> None:  # noqa: B027 (optional)
         """The messages have ended, and complaints may still follow."""
 
+    def ended_by_stop_signal(self) -> bool:
+        """Slurm's signal can reach an agent that is too young to handle it."""
+        return False
+
     @abstractmethod
     def close(self, had_processes: bool, is_finished: bool) -> None:
         """`is_finished` if the agent's last message of the attempt has been read."""
@@ -54,6 +59,7 @@ class ProgramConnection(AgentConnection):
 
     def __init__(self, cluster: Cluster, host: HostEntry) -> None:
         self.host, self.cure = host, cure_for_no_agent(cluster, host)
+        self._is_srun = cluster.launcher == "slurm"
         command, env = agent_command(cluster, host)
         try:
             self._process = subprocess.Popen(
@@ -93,6 +99,12 @@ class ProgramConnection(AgentConnection):
 
     def await_last_words(self) -> None:
         self._wait(0.5)  # ssh's come just after it closes standard output
+
+    def ended_by_stop_signal(self) -> bool:
+        if not self._is_srun:
+            return False
+        self._wait(0.5)
+        return self._process.returncode in [128 + number for number in slurm.stop_signals()]
 
     def close(self, had_processes: bool, is_finished: bool) -> None:
         try:

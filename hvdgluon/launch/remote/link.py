@@ -7,7 +7,13 @@ from typing import Any
 
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch.channel import Forwarder
-from hvdgluon.launch.failures import HOST_LOST, Exit, HostUnreachableError, quote_lines
+from hvdgluon.launch.failures import (
+    HOST_LOST,
+    Exit,
+    HostUnreachableError,
+    JobStoppedError,
+    quote_lines,
+)
 from hvdgluon.launch.messages import HEARTBEAT_SECONDS, Message, decode, encode
 from hvdgluon.launch.output import LineSplitter, Output
 from hvdgluon.launch.placement import Slot
@@ -53,6 +59,9 @@ class AgentLink:
         """None if it is still to come. Raises if the agent refused, or has gone."""
         reply, self._reply = self._reply, None
         if reply is None and not self.descriptors:
+            if self._stop.is_set() or self._connection.ended_by_stop_signal():
+                self._stop.set()
+                raise JobStoppedError(f"Stopped before the job had started on {self.host}.")
             raise self.no_answer()
         if reply is not None and reply["kind"] == "error":
             raise (UsageError if reply["is_usage"] else JobError)(
