@@ -37,6 +37,10 @@ _WRONG_BACKEND = {
         "launch it with `hvdgluon run --backend kvstore --stock-servers`."
     ),
 }
+_JOINED_TWICE = (
+    "The workers had left this kvstore job, and a second program has tried to join it. Launch each "
+    "program as a job of its own. If a script starts a helper, import hvdgluon before that."
+)
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,8 @@ class ProcessFailedError(JobError):
         said = "\n".join(self.last_lines)
         if cure := next((cure for sign, cure in _WRONG_BACKEND.items() if sign in said), None):
             text += f" {cure}"
+        elif self.status == 0 and self.role == "scheduler":
+            text += f" {_JOINED_TWICE}"
         elif self.status == 0:
             text += " Every rank must join the job and make the same collective calls."
         elif self.status == -signal.SIGKILL:

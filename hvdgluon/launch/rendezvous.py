@@ -5,6 +5,7 @@ import socket
 import socketserver
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 from hvdgluon.errors import UsageError
 from hvdgluon.launch.placement import Slot
@@ -156,11 +157,15 @@ class _SchedulerRendezvous(Rendezvous):
         return variables
 
     def abandoned_by(self, finished: Sequence[Slot], running: Sequence[Slot]) -> Slot | None:
+        scheduler = next((slot for slot in finished if slot.role == "scheduler"), None)
+        if scheduler:  # a worker that joins now would try again for ever, unseen
+            with suppress(OSError):  # another job has been given the same --port
+                self._reservation.listen()
         # Each node keeps one connection to the scheduler from joining until the final barrier,
         # which none passes alone. Any beyond the servers' is a worker that cannot finish now.
         servers = sum(slot.role == "server" for slot in running)
         if finished and self._count_connections() > servers:
-            return finished[0]
+            return scheduler or finished[0]
         return None
 
     def close(self) -> None:

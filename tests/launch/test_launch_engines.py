@@ -11,6 +11,8 @@ import pytest
 import hvdgluon as hg
 from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import JobSpec, ProcessFailedError, run_job
+from hvdgluon.launch.cluster import Cluster
+from hvdgluon.launch.hostfile import HostEntry
 
 pytestmark = pytest.mark.timeout(120)
 TIMEOUT = 90
@@ -111,6 +113,40 @@ def test_a_worker_that_never_joins_ends_the_job(backend):
 
     with pytest.raises(ProcessFailedError, match="worker 1 exited with status 0 while"):
         hg.spawn(train, 2, backend, timeout=TIMEOUT, stock_servers=backend == "kvstore")
+
+
+with_and_without_an_agent = pytest.mark.parametrize(
+    "cluster", [None, Cluster([HostEntry("localhost")])], ids=["local", "agent"]
+)
+JOIN = "import hvdgluon; hvdgluon.init()"
+HANG_UP_SLOWLY = """
+import os, socket, time
+while (peer := socket.socket()).connect_ex(("127.0.0.1", int(os.environ["DMLC_PS_ROOT_PORT"]))):
+    time.sleep(0.1)
+time.sleep(1)
+peer.close()
+time.sleep(4)
+print("done")
+"""
+
+
+def one_after_the_other(first, second):
+    return ["sh", "-c", '"$0" -c "$1" && "$0" -c "$2"', sys.executable, first, second]
+
+
+@with_and_without_an_agent
+def test_a_second_program_of_a_kvstore_worker_is_told_that_the_job_is_over(cluster):
+    spec = JobSpec(one_after_the_other(JOIN, JOIN), 2, "kvstore", cluster=cluster)
+    with pytest.raises(ProcessFailedError, match="a second program has tried to join"):
+        run_job(spec, timeout=TIMEOUT)
+
+
+@with_and_without_an_agent
+def test_a_kvstore_worker_may_hang_up_slowly_and_then_go_on(cluster):
+    lines = []
+    spec = JobSpec(one_after_the_other(JOIN, HANG_UP_SLOWLY), 2, "kvstore", cluster=cluster)
+    run_job(spec, output=lines.append, timeout=TIMEOUT)
+    assert {"[worker 0] done", "[worker 1] done"} <= set(lines)
 
 
 def test_a_kvstore_worker_that_raises_skips_the_final_barrier():

@@ -127,8 +127,8 @@ def _settings_for_agents(spec: JobSpec, cluster: Cluster) -> tuple[Message, dict
 
 
 class _RendezvousOnFirstHost(Rendezvous):
-    def __init__(self, link: AgentLink, timeout_seconds: float) -> None:
-        self.timeout_seconds = timeout_seconds
+    def __init__(self, link: AgentLink, patience_seconds: float) -> None:
+        self.patience_seconds = patience_seconds
         self._link = link
         self._told = 0
 
