@@ -119,6 +119,10 @@ class GraceOverError(JobStoppedError):
     """Some workers had not left when their time to save was over."""
 
 
+def stopped_before_start() -> JobStoppedError:
+    return JobStoppedError("Stopped by SIGTERM before the job had started.")
+
+
 def timed_out(seconds: float, running: Sequence[Slot], last_lines: Sequence[str]) -> JobError:
     """`last_lines` are those of the first slot in `running`."""
     names = ", ".join(slot.name for slot in running)

@@ -41,7 +41,7 @@ def main() -> None:
     if is_under_slurm:
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # the launcher makes a SIGTERM of it
     signals = _signal_pipe()
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # child.py blocks the stop signals until now
     try:
         status = _run(command, signals, is_shielded) if _enter(namespace) else _CANNOT_EXECUTE
         if status is not None:

@@ -46,7 +46,7 @@ class AgentConnection(ABC):
         """The messages have ended, and complaints may still follow."""
 
     def ended_by_stop_signal(self) -> bool:
-        """Slurm's signal can reach an agent that is too young to handle it."""
+        """Slurm's signal ends an agent that has not set its handlers yet."""
         return False
 
     @abstractmethod

@@ -11,8 +11,8 @@ from hvdgluon.launch.failures import (
     HOST_LOST,
     Exit,
     HostUnreachableError,
-    JobStoppedError,
     quote_lines,
+    stopped_before_start,
 )
 from hvdgluon.launch.messages import HEARTBEAT_SECONDS, Message, decode, encode
 from hvdgluon.launch.output import LineSplitter, Output
@@ -61,7 +61,7 @@ class AgentLink:
         if reply is None and not self.descriptors:
             if self._stop.is_set() or self._connection.ended_by_stop_signal():
                 self._stop.set()
-                raise JobStoppedError(f"Stopped before the job had started on {self.host}.")
+                raise stopped_before_start()
             raise self.no_answer()
         if reply is not None and reply["kind"] == "error":
             raise (UsageError if reply["is_usage"] else JobError)(

@@ -14,7 +14,7 @@ from hvdgluon.errors import JobError, UsageError
 from hvdgluon.launch import meeting
 from hvdgluon.launch.addresses import chosen_interface, find_this_host
 from hvdgluon.launch.cluster import Cluster, Nodes
-from hvdgluon.launch.failures import JobStoppedError
+from hvdgluon.launch.failures import JobStoppedError, stopped_before_start
 from hvdgluon.launch.messages import VERSION, Message
 from hvdgluon.launch.output import Output
 from hvdgluon.launch.placement import Slot
@@ -100,7 +100,7 @@ def _call(
                 "Check --master, start a node with --node-rank 0 there, or raise --wait-for-hosts."
             )
         if stop.wait(_RETRY_SECONDS):
-            raise JobStoppedError("Stopped by SIGTERM before the job had started.")
+            raise stopped_before_start()
 
     greeting = {"name": nodes.hosts[nodes.rank].name, "settings": shared_settings(spec, nodes)}
     return meeting.call(endpoint_of(nodes), lambda: secret, greeting, wait)

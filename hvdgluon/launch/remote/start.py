@@ -12,7 +12,7 @@ from hvdgluon.errors import HvdgluonError, UsageError
 from hvdgluon.launch import slurm
 from hvdgluon.launch.addresses import chosen_interface, is_loopback, resolve
 from hvdgluon.launch.cluster import Cluster
-from hvdgluon.launch.failures import HOST_LOST, JobStoppedError, ProcessFailedError
+from hvdgluon.launch.failures import HOST_LOST, ProcessFailedError, stopped_before_start
 from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.messages import Message
 from hvdgluon.launch.output import Output
@@ -205,7 +205,7 @@ def _await_replies(links: Sequence[AgentLink], stop: threading.Event) -> list[Me
     deadline = time.monotonic() + _REPLY_SECONDS
     while waiting := [link for link in links if link not in replies]:
         if stop.is_set():
-            raise JobStoppedError("Stopped by SIGTERM before the job had started.")
+            raise stopped_before_start()
         if time.monotonic() > deadline:
             raise waiting[0].no_answer()
         poller = select.poll()

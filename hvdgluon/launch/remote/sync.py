@@ -5,7 +5,7 @@ import threading
 from contextlib import suppress
 
 from hvdgluon.launch.cluster import Cluster
-from hvdgluon.launch.failures import HostUnreachableError, JobStoppedError, quote_lines
+from hvdgluon.launch.failures import HostUnreachableError, quote_lines, stopped_before_start
 from hvdgluon.launch.hostfile import HostEntry
 from hvdgluon.launch.remote.transports import sync_command
 
@@ -36,4 +36,4 @@ def _wait(rsync: "subprocess.Popen[bytes]", stop: threading.Event) -> str:
     while not stop.is_set():
         with suppress(subprocess.TimeoutExpired):
             return rsync.communicate(timeout=0.2)[1].decode(errors="replace")
-    raise JobStoppedError("Stopped by SIGTERM before the job had started.")
+    raise stopped_before_start()
